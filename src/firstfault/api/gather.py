@@ -17,8 +17,8 @@ from firstfault.model.facts import Observations, Record
 from firstfault.model.logs import Event, Log
 from firstfault.model.report import Attempt, Diagnosis, Skipped
 from firstfault.read.dumps import DumpReader, embedded
-from firstfault.read.log.names import describe
 from firstfault.read.log.reader import LogReader
+from firstfault.read.names import describe
 from firstfault.read.run_folder import read_run_folders
 from firstfault.read.run_folder.layout import DEFAULT_PARENT, run_folders_in
 from firstfault.read.saved_diagnosis import is_saved_diagnosis, load_diagnosis

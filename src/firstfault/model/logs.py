@@ -19,9 +19,7 @@ class Vocabulary(NamedTuple):
     messages: frozenset[str] = frozenset()
     launches: frozenset[str] = frozenset()  # a new launch may repeat every message of the last
     finishes: frozenset[str] = frozenset()  # no exception's message runs on into one of these
-    waits: frozenset[str] = (
-        frozenset()
-    )  # what each rank printed just before the first of these matters
+    waits: frozenset[str] = frozenset()  # each rank's last words before the first of these matter
 
 
 class Clue(NamedTuple):
@@ -39,6 +37,13 @@ class Clue(NamedTuple):
     words: bool = False  # `evidence` is an ordinary line, the last of its process before a wait
 
 
+class LaunchId(NamedTuple):
+    """Which launch a file belongs to, as its path says. A later one compares greater."""
+
+    job: int  # the scheduler's id, or 0
+    restart: int
+
+
 @dataclass
 class Log:
     """What the scan kept of one file."""
@@ -46,7 +51,7 @@ class Log:
     name: str
     records: list[Record] = field(default_factory=list)
     clues: list[Clue] = field(default_factory=list)
-    launch: tuple[int, int] | None = None  # job id and restart count, where the path gives them
+    launch: LaunchId | None = None
     size: int = 0
     work: int = 0  # as `Record.work`, at the end of the file
     last_line: Evidence | None = None

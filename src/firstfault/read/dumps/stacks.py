@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from firstfault.model.facts import Condition, Process, Snapshot
 from firstfault.model.frames import innermost_user_frame
 from firstfault.model.report import QUOTE_LIMIT, Evidence, Frame
-from firstfault.read.log import names
+from firstfault.read import names
 from firstfault.read.log.prefixes import messages
 
 _LINE = re.compile(

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 
 from firstfault.model.logs import Log, Vocabulary
 from firstfault.model.report import Skipped
-from firstfault.read.log import names, ordinary
+from firstfault.read import names
+from firstfault.read.log import ordinary
 from firstfault.read.log.folding import Folder
 from firstfault.read.log.parser import LITERALS, Parser, Spot
 from firstfault.read.log.scan import Hits, Scanner, count_lines
