@@ -12,7 +12,7 @@ from firstfault.catalogue.matcher import Matcher, vocabulary
 from firstfault.model import report
 from firstfault.model.errors import InputError
 from firstfault.model.facts import Observations
-from firstfault.model.report import Attempt, Findings
+from firstfault.model.report import Attempt, Findings, summarise_attempt
 from firstfault.read.dumps import MARKERS
 from firstfault.read.log.reader import LogReader
 from firstfault.reason.diagnose import diagnose
@@ -82,10 +82,8 @@ def _judge(
 
 def _with_verdict(attempts: Sequence[Attempt], diagnosis: report.Diagnosis) -> tuple[Attempt, ...]:
     """A run folder knows only the verdicts that were saved."""
-    cause = diagnosis.cause
-    name, title = (cause.id, cause.title) if cause else (None, None)
     return tuple(
-        Attempt(each.number, diagnosis.outcome, name, title, True) if each.reported else each
+        summarise_attempt(each.number, diagnosis, True) if each.reported else each
         for each in attempts
     )
 

@@ -14,7 +14,7 @@ from firstfault.catalogue.matcher import Matcher
 from firstfault.launch.recognise import is_launch_file, may_hold_launch_text
 from firstfault.model.errors import InputError
 from firstfault.model.facts import Observations, Record
-from firstfault.model.logs import Event, Log
+from firstfault.model.logs import Event, Log, MatchedLog
 from firstfault.model.report import Attempt, Diagnosis, Skipped
 from firstfault.read.dumps import DumpReader, embedded
 from firstfault.read.log.reader import LogReader
@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 
 _LARGEST_SAVED = 256 << 20
 _LARGEST_PASTE, _LARGEST_SCRIPT, _MOST_LINTED = 256 << 10, 1 << 20, 32
-_MANY_FILES, _FILES_BEFORE_POOL, _LARGEST_POOLED = 64, 2048, 1 << 20
+_MANY_FILES = 64  # past these, each is taken to be one rank's, and less is asked of it
+_FILES_BEFORE_POOL, _LARGEST_POOLED = 2048, 1 << 20  # starting processes pays only from here
 _LOGS = (".log", ".out", ".err")
 _NOT_LOGS = (
     "README.md",
@@ -48,7 +49,7 @@ _NOT_LOGS = (
 
 @dataclass
 class Gathered:
-    logs: list[tuple[Log, list[Event]]] = field(default_factory=list)
+    logs: list[MatchedLog] = field(default_factory=list)
     observations: Observations = field(default_factory=Observations)
     launch_files: dict[str, str] = field(default_factory=dict)
     pastes: dict[str, str] = field(default_factory=dict)  # logs that may quote such files
@@ -58,7 +59,7 @@ class Gathered:
     files: int = 0  # that hold evidence
     bytes: int = 0
 
-    def join_records(self, matcher: Matcher) -> list[tuple[Log, list[Event]]]:
+    def join_records(self, matcher: Matcher) -> list[MatchedLog]:
         """The messages from dumps and watchers, file by file.
 
         Those whose path names an attempt go among the logs; the rest are returned.
@@ -67,11 +68,11 @@ class Gathered:
         for record in self.observations.records:
             by_file[record.file].append(record)
         files = [
-            (Log(name, launch=describe(name)[1]), _events(records, matcher))
+            MatchedLog(Log(name, launch=describe(name)[1]), _events(records, matcher))
             for name, records in by_file.items()
         ]
-        self.logs += [file for file in files if file[0].launch]
-        return [file for file in files if not file[0].launch]
+        self.logs += [file for file in files if file.log.launch]
+        return [file for file in files if not file.log.launch]
 
     def why_nothing_was_read(self) -> str:
         if self.launch_files and not self.skipped:
@@ -124,6 +125,8 @@ def _open_runs(folders: list[Path], attempt: int | None, found: Gathered) -> lis
 
 
 class _Sorter:
+    """`named` are the paths that the user gave, as opposed to those found in a folder."""
+
     def __init__(
         self, found: Gathered, reader: LogReader, matcher: Matcher, named: set[str]
     ) -> None:
@@ -183,7 +186,7 @@ class _Sorter:
         found = self._found
         for first_line, text in log.inserts:
             found.observations.add(embedded(log.name, text, first_line))
-        found.logs.append((log, _events(log.records, self._matcher)))
+        found.logs.append(MatchedLog(log, _events(log.records, self._matcher)))
         log.records, log.inserts = [], []
         found.skipped += log.skipped
         found.files += 1

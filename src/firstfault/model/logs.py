@@ -11,6 +11,7 @@ from firstfault.model.facts import Process, Record
 from firstfault.model.report import Evidence, Skipped
 
 Trait = tuple[Literal["launcher", "setting", "tasks", "watcher"], str]
+WATCHED: Trait = ("watcher", "run")  # this is the console of a job under `firstfault run`
 
 
 class Vocabulary(NamedTuple):
@@ -22,6 +23,25 @@ class Vocabulary(NamedTuple):
     waits: frozenset[str] = frozenset()  # each rank's last words before the first of these matter
 
 
+class Membership(NamedTuple):
+    """A process's place in some communicator, which may or may not hold the whole job."""
+
+    rank: int | None
+    size: int
+
+
+class Version(NamedTuple):
+    package: str
+    number: str
+
+
+class Interface(NamedTuple):
+    """The one that a process chose for talking to the others."""
+
+    name: str
+    address: str
+
+
 class Clue(NamedTuple):
     """A line that tells who a process is, or what the job is."""
 
@@ -29,12 +49,11 @@ class Clue(NamedTuple):
     process: Process = Process()
     world_size: int | None = None
     local_size: int | None = None
-    member: tuple[int, int] | None = None  # its rank in some communicator, and that one's size
+    member: Membership | None = None
     trait: Trait | None = None
-    version: tuple[str, str] | None = None
-    link: tuple[str, str] | None = None  # the interface and address that NCCL chose
-    evidence: Evidence | None = None
-    words: bool = False  # `evidence` is an ordinary line, the last of its process before a wait
+    version: Version | None = None
+    interface: Interface | None = None
+    last_words: Evidence | None = None  # its last ordinary line before the first wait
 
 
 class LaunchId(NamedTuple):
@@ -60,6 +79,7 @@ class Log:
     last_stamp: str | None = None
     inserts: list[tuple[int, bytes]] = field(default_factory=list)  # text that may hold a dump
     skipped: list[Skipped] = field(default_factory=list)
+    lost_messages: bool = False  # to a cap, so no process's silence proves anything
 
 
 class Event(NamedTuple):
@@ -71,9 +91,21 @@ class Event(NamedTuple):
     quote: str  # the part of the text that matters
     line: int | None  # where that part starts
     fatal: bool = False  # the entry says that this message alone shows an end
-    repeated: str = ""  # the same for messages that differ only in their numbers
+    gist: str = ""  # the same for messages that differ only in their numbers
 
     def evidence(self) -> Evidence:
         record = self.record
         rank = record.process.rank
         return Evidence(record.file, self.line, self.quote, rank, record.before, record.after)
+
+
+class MatchedLog(NamedTuple):
+    """A file, and those of its records that mean something."""
+
+    log: Log
+    events: list[Event]
+
+
+def without_digits(text: str) -> str:
+    # Through bytes, whose `translate` is ten times as fast.
+    return text.encode(errors="replace").translate(None, b"0123456789").decode()

@@ -156,6 +156,12 @@ class Diagnosis:
         return {"schema": SCHEMA, **plain(self)}
 
 
+def summarise_attempt(number: int, diagnosis: Diagnosis, reported: bool) -> Attempt:
+    cause = diagnosis.cause
+    cause_id, title = (cause.id, cause.title) if cause else (None, None)
+    return Attempt(number, diagnosis.outcome, cause_id, title, reported)
+
+
 @dataclass(frozen=True)
 class Findings:
     """The result of `check` or `lint`."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from heapq import nsmallest
+from math import inf
 from typing import NamedTuple
 
 from firstfault.model import kinds
@@ -73,7 +75,9 @@ def _among_deaths(suspects: Suspects, deaths: Sequence[Event]) -> Choice | None:
     for event in Earliest(deaths).events():
         known = by_signature.setdefault(signature(event), event)
         by_signature[signature(event)] = event if precedes(event, known) else known
-    distinct = list(by_signature.values())[:_MOST_COMPARED]
+    distinct = list(by_signature.values())
+    if len(distinct) > _MOST_COMPARED:
+        distinct = nsmallest(_MOST_COMPARED, distinct, key=lambda each: each.record.time or inf)
     leaders = [each for each in distinct if not any(precedes(other, each) for other in distinct)]
     first = min(leaders, key=_vagueness)
     if first.record.shredded:
@@ -223,7 +227,7 @@ def _explains_plain_exit(suspects: Suspects) -> Choice | None:
     ]
     if not logged or (story.endings and not story.of_kind(kinds.EXIT, kinds.SUMMARY)):
         return None
-    return Choice(next(each for each in logged if each.repeated == logged[-1].repeated))
+    return Choice(next(each for each in logged if each.gist == logged[-1].gist))
 
 
 def _last_word_of_silent_file(suspects: Suspects) -> Choice | None:

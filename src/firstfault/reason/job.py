@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from firstfault.model.report import Job
+from firstfault.reason.order import span
 from firstfault.reason.outcome import is_noisy_shutdown
 from firstfault.reason.story import Story
 
@@ -27,7 +28,7 @@ def describe_job(story: Story, blamed: Iterable[int]) -> Job:
         if host := roster.host_name(name):
             hosts.setdefault(host, [])
     reporters = (event.record.process.rank for event in story.events)
-    versions = dict(clue.version for clue in clues if clue.version)
+    versions = {clue.version.package: clue.version.number for clue in clues if clue.version}
     return Job(
         world_size=roster.world_size,
         hosts={host: tuple(hosts[host]) for host in sorted(hosts)},
@@ -42,7 +43,7 @@ def describe_job(story: Story, blamed: Iterable[int]) -> Job:
 
 
 def setting_of(story: Story) -> str | None:
-    named = any(section.log.launch and section.log.launch[0] for section in story.sections)
+    named = any(section.log.launch and section.log.launch.job for section in story.sections)
     stated = story.observations.setting or story.roster.traits.get("setting")
     return stated or ("slurm" if named else None)
 
@@ -54,8 +55,8 @@ def _seconds(story: Story) -> float | None:
         times += [event.record.time for event in section.events] if log.size else []
         times += [log.first_time] if section.start == 0 else []
         times += [log.last_time] if section.reaches_end else []
-    known = [time for time in times if time is not None]
-    return max(known) - min(known) if len(set(known)) > 1 else None
+    known = {time for time in times if time is not None}
+    return span(known) if len(known) > 1 else None
 
 
 def notes_without_failure(story: Story, ended: bool) -> Iterator[str]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from firstfault.model.logs import Event
 
 _CLOCKS_AGREE_WITHIN = 5  # seconds
 _SAME_CLOCK_WITHIN = 180 * 86400  # log stamps have no year, and a probe's have one
+_YEAR = 366 * 86400  # as the reader's clock counts it
 
 
 def precedes(one: Event, other: Event) -> bool:
@@ -17,6 +18,13 @@ def precedes(one: Event, other: Event) -> bool:
     if first is None or second is None:
         return False
     return _CLOCKS_AGREE_WITHIN < second - first < _SAME_CLOCK_WITHIN
+
+
+def span(times: Collection[float]) -> float:
+    """From the first to the last. Stamps have no year, so January may follow December."""
+    latest = max(times)
+    dated = [time + _YEAR if latest - time > _SAME_CLOCK_WITHIN else time for time in times]
+    return max(dated) - min(dated)
 
 
 class Earliest:

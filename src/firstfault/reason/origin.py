@@ -46,7 +46,7 @@ def _is_same_fault(story: Story, event: Event, chosen: Event) -> bool:
     if event.cause.kind == kinds.EXCEPTION and not (
         event.record.shredded or chosen.record.shredded
     ):
-        return event.repeated[:_SAME_WORDS] == chosen.repeated[:_SAME_WORDS]
+        return event.gist[:_SAME_WORDS] == chosen.gist[:_SAME_WORDS]
     return event.cause.kind not in kinds.SENT or not story.was_doomed(event)
 
 

@@ -61,4 +61,4 @@ def is_specific_fault(event: Event) -> bool:
 def signature(event: Event) -> tuple[str, str | None]:
     """The same for the same fault on several ranks."""
     plain = is_uncatalogued(event) or event.cause.generic
-    return event.cause.id, (event.record.exception or event.repeated) if plain else None
+    return event.cause.id, (event.record.exception or event.gist) if plain else None

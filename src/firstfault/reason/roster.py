@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from firstfault.model import kinds
 from firstfault.model.facts import Observations, Process
-from firstfault.model.logs import Event
+from firstfault.model.logs import Event, Membership
 from firstfault.reason.attempts import Section
 from firstfault.reason.roles import is_exit
 
@@ -27,7 +27,7 @@ def _has_several_launchers(events: Iterable[Event]) -> bool:
     files: dict[str, set[str]] = defaultdict(set)
     for event in events:
         if event.cause.kind == kinds.LAUNCH or event.record.first:
-            files[event.repeated].add(event.record.file)
+            files[event.gist].add(event.record.file)
     return any(len(each) > 1 for each in files.values())
 
 
@@ -138,14 +138,14 @@ class Roster:
             # Containers on different hosts often give their ranks the same pids.
             self._pids[key] = rank if self._pids.get(key, rank) == rank else None
 
-    def _learn_members(self, members: list[tuple[Process, tuple[int, int]]]) -> None:
+    def _learn_members(self, members: list[tuple[Process, Membership]]) -> None:
         """A communicator's ranks are global only when it holds the whole job."""
-        largest = max((size for _, (_, size) in members), default=0)
+        largest = max((member.size for _, member in members), default=0)
         if largest <= max(self.ranks, default=0) or largest < (self.world_size or 0):
             return
         claims: dict[int, set[tuple[str | None, int]]] = defaultdict(set)
         for process, (member, size) in members:
-            if size == largest and member >= 0 and process.pid is not None:
+            if size == largest and member is not None and process.pid is not None:
                 claims[member].add((self.host_name(process.host), process.pid))
         if any(len(claimants) > 1 for claimants in claims.values()):
             return

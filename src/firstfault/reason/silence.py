@@ -44,9 +44,9 @@ def last_words(story: Story, ranks: Iterable[int]) -> list[Evidence]:
     wanted = set(ranks)
     own: dict[int | None, Evidence] = {}
     for clue in story.clues():
-        if clue.words and clue.evidence:
+        if clue.last_words:
             rank = story.roster.identify(clue.process).rank
-            own.setdefault(rank, clue.evidence._replace(rank=rank))
+            own.setdefault(rank, clue.last_words._replace(rank=rank))
     found = [own[rank] for rank in sorted(wanted & own.keys())]
     # Programs print progress on rank 0 alone, and without a label.
     return found or ([own[None]] if None in own and 0 in wanted else [])
@@ -123,8 +123,8 @@ def _silent(story: Story, everyone: set[int], waiters: set[int]) -> set[int]:
     nameless = [each for each in reports if each.record.process.rank is None and is_death(each)]
     if nameless or story.roster.traits.get("launcher") == "ray":
         return set()  # some reports have no owner, or were merged
-    if any(section.log.skipped for section in story.sections):
-        return set()  # a cap may have dropped some
+    if any(section.log.lost_messages for section in story.sections):
+        return set()
     noisy = {event.record.process.rank for event in story.of_kind(kinds.STORE_LOST, kinds.OPAQUE)}
     quiet = everyone - waiters - noisy
     if not story.of_kind(kinds.TIMEOUT, kinds.JOIN_TIMEOUT):

@@ -18,14 +18,14 @@ def differences(story: Story) -> Iterator[Inference]:
     seen: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     addresses: dict[str, set[str]] = defaultdict(set)
     for clue in story.clues():
-        if not (clue.version or clue.link):
+        if not (clue.version or clue.interface):
             continue
         host = story.roster.identify(clue.process).host
         if host and clue.version:
-            seen[f"{clue.version[0]} version"][clue.version[1]].add(host)
-        if host and clue.link:
-            seen["interface that NCCL chose"][clue.link[0]].add(host)
-            addresses[clue.link[1]].add(host)
+            seen[f"{clue.version.package} version"][clue.version.number].add(host)
+        if host and clue.interface:
+            seen["interface that NCCL chose"][clue.interface.name].add(host)
+            addresses[clue.interface.address].add(host)
     for what, camps in seen.items():
         if len(camps) > 1 and len(set.union(*camps.values())) > 1:
             yield Inference("hosts-differ", f"The {what} differs: {_listed(camps)}.")
@@ -50,7 +50,11 @@ def common_peer(story: Story) -> tuple[str, Inference] | None:
     counts = Counter({peer: len(hosts) for peer, hosts in witnesses.items()})
     for peer, count in counts.most_common(1):
         if count > 1 and 2 * count > counts.total():
-            hosts = {clue.link[1]: clue.process.host for clue in story.clues() if clue.link}
+            hosts = {
+                clue.interface.address: clue.process.host
+                for clue in story.clues()
+                if clue.interface
+            }
             host = hosts.get(peer) or peer
             text = f"{count} hosts failed to reach the same peer, {host}, which points at that one."
             return host, Inference("many-name-one-peer", text)

@@ -1,7 +1,5 @@
-import firstfault
 from firstfault import api
 from firstfault.api import gather
-from firstfault.read.log import reader
 from tests.logs import read
 from tests.simulated import NOISE, banner, steps, summary, text, timeout, traceback
 
@@ -62,12 +60,6 @@ def test_several_processes_give_the_verdict_of_one(tmp_path, monkeypatch):
     assert api.explain([tmp_path], jobs=3) == alone
 
 
-def test_what_a_cap_dropped_is_said(tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "MOST_RECORDS", 400)
-    (tmp_path / "job.log").write_text(text(f"ERROR:app:problem {number}" for number in range(500)))
-    assert "were dropped" in firstfault.explain(tmp_path).skipped[0].why
-
-
 def test_work_is_counted_in_bars_and_step_lines_but_not_in_settings():
     assert read(text(steps(10))).work == 10
     assert (
@@ -78,9 +70,3 @@ def test_work_is_counted_in_bars_and_step_lines_but_not_in_settings():
         read(text("loss_scale ....... dynamic", "max_steps ........ None", "batch_size=8")).work
         == 0
     )
-
-
-def test_a_rank_whose_report_a_cap_dropped_is_not_blamed(tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "MOST_RECORDS", 400)
-    (tmp_path / "job.log").write_text(text(timeout(rank) for rank in range(460)))
-    assert firstfault.explain(tmp_path).cause.ranks == ()

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 
 from firstfault.model.facts import Process
-from firstfault.model.logs import Clue, Trait
-from firstfault.model.report import Evidence
+from firstfault.model.logs import WATCHED, Clue, Interface, Membership, Trait, Version
+from firstfault.model.report import Frame
 from firstfault.read.log.prefixes import Line
 
 _N = r"\d{1,7}"
@@ -50,34 +50,31 @@ _TRAITS: dict[str, Trait] = {
     "death signal": ("launcher", "torchrun"),
     "num_local_procs=": ("launcher", "deepspeed"),
     "exits with return code": ("launcher", "deepspeed"),
-    " Evidence goes in ": ("watcher", "run"),
-    " Evidence is in ": ("watcher", "run"),
+    " Evidence goes in ": WATCHED,
+    " Evidence is in ": WATCHED,
     "x across cluster]": ("launcher", "ray"),
     "torch.multiprocessing.spawn.Process": ("launcher", "mp.spawn"),
 }
-_LINK_LITERALS = ("Bootstrap : Using ", "Bootstrap: Using ")
-_LINK = re.compile(r"Using (?:\[0\])?([\w.@-]+):([\da-f.:]+)")
+_INTERFACE_LITERALS = ("Bootstrap : Using ", "Bootstrap: Using ")
+_INTERFACE = re.compile(r"Using (?:\[0\])?([\w.@-]+):([\da-f.:]+)")
 _CONTAINER_ID = re.compile(r"[0-9a-f]{12}")
 _PYTHON = re.compile(r"/python(3\.\d+)/")
-LITERALS = (*_IDENTITIES, *_VERSIONS, *_TRAITS, *_LINK_LITERALS)
+LITERALS = (*_IDENTITIES, *_VERSIONS, *_TRAITS, *_INTERFACE_LITERALS)
 _ALL = frozenset(LITERALS)
 _pattern = cache(re.compile)
 
 
-def clues(
-    line: Line, literals: frozenset[str], order: int, quote: Callable[[], Evidence]
-) -> Iterator[Clue]:
+def clues(line: Line, literals: frozenset[str], order: int) -> Iterator[Clue]:
     text, process = line.text, line.process
     for literal in sorted(literals & _ALL):
         if literal in _IDENTITIES and (found := _pattern(_IDENTITIES[literal]).search(text)):
             yield _identity(found, process, order)
         if literal in _VERSIONS and (found := re.search(_VERSIONS[literal][1], text)):
-            version = (_VERSIONS[literal][0], found[1])
-            yield Clue(order, process, version=version, evidence=quote())
+            yield Clue(order, process, version=Version(_VERSIONS[literal][0], found[1]))
         if literal in _TRAITS and literal in text:
             yield Clue(order, trait=_TRAITS[literal])
-        if literal in _LINK_LITERALS and (found := _LINK.search(text)):
-            yield Clue(order, process, link=(found[1], found[2]), evidence=quote())
+        if literal in _INTERFACE_LITERALS and (found := _INTERFACE.search(text)):
+            yield Clue(order, process, interface=Interface(found[1], found[2]))
 
 
 def trait_of(line: Line) -> Trait | None:
@@ -88,9 +85,9 @@ def trait_of(line: Line) -> Trait | None:
     return ("setting", "docker") if host and _CONTAINER_ID.fullmatch(host) else None
 
 
-def python_version(path: str) -> str | None:
-    found = _PYTHON.search(path)
-    return found[1] if found else None
+def python_version(frames: Iterable[Frame]) -> Version | None:
+    found = next(filter(None, (_PYTHON.search(frame.file) for frame in frames)), None)
+    return found and Version("python", found[1])
 
 
 def _identity(found: re.Match[str], process: Process, order: int) -> Clue:
@@ -108,5 +105,5 @@ def _identity(found: re.Match[str], process: Process, order: int) -> Clue:
         ),
         world_size=get("world"),
         local_size=get("local_size"),
-        member=None if size is None else (get("member", -1), size),
+        member=None if size is None else Membership(get("member"), size),
     )

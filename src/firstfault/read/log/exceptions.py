@@ -25,7 +25,6 @@ _NOT_A_MESSAGE = re.compile(
     r"|\[?\d\d(?:\d\d-\d\d-\d\d[ T]\d\d)?:\d\d:\d\d"
     r"|srun: |slurmstepd|\S+\.py:\d+: \w*Warning|terminate called|Killing subprocess"
 )
-_DIGITS = str.maketrans("", "", "0123456789")
 
 # An exception whose message is another process's traceback.
 CARRIER = re.compile(
@@ -33,10 +32,6 @@ CARRIER = re.compile(
     r"|ProcessRaisedException|failed to import on the worker|raised in its creation task"
     r"|CheckpointException ranks"
 )
-
-
-def without_numbers(text: str) -> str:
-    return text.translate(_DIGITS)
 
 
 def exception_name(

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
+from itertools import islice
 
 from firstfault.model.facts import Process, Record
-from firstfault.model.report import Frame
 from firstfault.model.signals import NUMBERS, STRSIGNAL
+from firstfault.read.log import summaries
+from firstfault.read.log.caps import Caps
+from firstfault.read.log.crashes import CrashStacks
 from firstfault.read.log.prefixes import Line
 
 _WORDS = "|".join(STRSIGNAL)
@@ -67,139 +70,69 @@ _REPORTS = {
         if words != "Interrupt"
     },
 }
+# A launcher prints these for the first exit that it sees, before it stops the other processes.
 _FIRST_SEEN = (
     "failed (exitcode",
     "exits with return code",
     "terminated with signal",
     "exited on signal",
 )
-_FIELD = re.compile(
-    r"(?:^|\s)(?:host +: (?P<host>\S+)"
-    r"|rank *: (?P<rank>\d{1,7}) \(local_rank: (?P<local_rank>\d{1,4})\)"
-    r"|exitcode *: (?P<code>-?\d{1,4}) \(pid: (?P<pid>\d{1,8})\)"
-    r"|(?P<root>Root Cause)|(?P<others>Failures:)"
-    r"|Process name: \[[^\]]+\]?,(?P<task>\d{1,7})\]|Exit code: +(?P<status>\d{1,3}))"
-)
-_FIELD_LITERALS = (
-    "host  ",
-    "host : ",
-    "(local_rank: ",
-    "(pid: ",
-    "Root Cause",
-    "Failures:",
-    "Process name: [",
-    "Exit code: ",
-)
-LITERALS = (*_REPORTS, *_FIELD_LITERALS)
-_DUMPED_FRAME = re.compile(r'File "([^"]{1,500})", line (\d{1,8}) in (\S+)')
+_PYTHON_CRASH = "Fatal Python error: "
+_BY_THE_DYING = (_PYTHON_CRASH, "Caught signal ", "Signal: ")
+LITERALS = (*_REPORTS, *summaries.LITERALS)
 _ACCESS_VIOLATION = 0xC0000005  # Windows
-_MOST_TASKS, _MOST_DUMPED_FRAMES = 100_000, 100
+_MOST_TASKS = 100_000
+_LONGEST_LEAD, _KEPT_LEAD = 200, 80  # DeepSpeed and subprocess print the whole command first
 
 
 class Exits:
     """Turns such reports into records with an `exit_code`, about the process that ended."""
 
-    def __init__(self) -> None:
+    def __init__(self, caps: Caps) -> None:
         self.records: list[Record] = []
-        self.speaker: Process | None = None  # whom torchrun's summary is describing
-        self._fields: dict[Process, dict[str, str]] = {}
-        self._crashed: dict[Process, tuple[int, bool]] = {}
-
-    def feed(self, line: Line, literals: frozenset[str], record: Callable[[str], Record]) -> bool:
-        if self._crashed and self._read_crash_stack(line):
-            return True
-        if not literals.isdisjoint(_FIELD_LITERALS) and self._read_fields(line, record):
-            return True
-        for literal in sorted(literals.intersection(_REPORTS)):
-            if found := re.search(_REPORTS[literal], line.text):
-                values = found.groupdict()
-                code = _exit_code(values)
-                if code:
-                    self._report(line, literal, found, record, code)
-                    return True
-        return False
-
-    def _report(
-        self,
-        line: Line,
-        literal: str,
-        found: re.Match[str],
-        record: Callable[[str], Record],
-        code: int,
-    ) -> None:
-        values = found.groupdict()
-        # DeepSpeed and subprocess print the whole command first.
-        text = line.text if found.start() < 200 else "... " + line.text[found.start() - 80 :]
-        base = record(text.strip())._replace(exit_code=code, first=literal in _FIRST_SEEN)
-        own = literal in ("Fatal Python error: ", "Caught signal ", "Signal: ")
-        about = line.process if own else Process(host=line.process.host, task=line.process.task)
-        about = about._replace(
-            host=values.get("host") or about.host,
-            **{
-                name: int(values[name])
-                for name in ("pid", "local_rank", "task")
-                if values.get(name)
-            },
-        )
-        if literal == "Fatal Python error: ":
-            self._crashed[line.process] = (len(self.records), False)
-        if values.get("tasks"):
-            self.records += [
-                base._replace(process=about._replace(task=task)) for task in _tasks(values["tasks"])
-            ]
-        else:
-            self.records.append(base._replace(process=about, uncaught=own))
-
-    def _read_fields(self, line: Line, record: Callable[[str], Record]) -> bool:
-        """torchrun and mpirun spread one exit over several lines."""
-        fields = self._fields.setdefault(line.process, {})
-        seen = False
-        for found in _FIELD.finditer(line.text):
-            seen = True
-            fields.update({name: value for name, value in found.groupdict().items() if value})
-            if found["others"]:
-                fields.pop("root", None)
-            if found["code"] or (found["status"] and "task" in fields):
-                numbers = {
-                    name: int(fields.pop(name))
-                    for name in ("rank", "local_rank", "pid", "task")
-                    if name in fields
-                }
-                about = Process(host=fields.pop("host", line.process.host), task=line.process.task)
-                self.speaker = about = about._replace(**numbers)  # type: ignore[arg-type]
-                self.records.append(
-                    record(line.text.strip())._replace(
-                        process=about,
-                        exit_code=int(found["code"] or found["status"]),
-                        first="root" in fields,
-                        blamed=fields.pop("root", None) is not None,
-                    )
-                )
-        return seen
-
-    def _read_crash_stack(self, line: Line) -> bool:
-        """faulthandler prints every thread, innermost frame first; one is marked current."""
-        state = self._crashed.get(line.process)
-        if state is None:
-            return False
-        index, current = state
-        text = line.text.strip()
-        if frame := _DUMPED_FRAME.match(text):
-            crash = self.records[index]
-            if (current or not crash.frames) and len(crash.frames) < _MOST_DUMPED_FRAMES:
-                frames = (Frame(frame[1], int(frame[2]), frame[3]), *crash.frames)
-                self.records[index] = crash._replace(frames=frames if current else ())
-            return True
-        if text.startswith(("Current thread", "Stack (most", "Thread 0x")):
-            self._crashed[line.process] = (index, not text.startswith("Thread"))
-            return True
-        if text and not text.startswith(("<no Python", "...", "Garbage")):
-            del self._crashed[line.process]
-        return False
+        self._caps = caps
+        self._summaries = summaries.Summaries(self.records)
+        self._crashes = CrashStacks(self.records)
 
     @property
     def hungry(self) -> bool:
-        return bool(self._crashed)
+        return bool(self._crashes.open)
+
+    def quoted_process(self, line: Line) -> Process | None:
+        """Whose traceback it is, when torchrun's summary begins to quote one."""
+        return self._summaries.described if line.text.lstrip().startswith("traceback :") else None
+
+    def feed(self, line: Line, literals: frozenset[str], record: Callable[[str], Record]) -> bool:
+        if self._crashes.feed(line):
+            return True
+        if not literals.isdisjoint(summaries.LITERALS) and self._summaries.feed(line, record):
+            return True
+        for literal in sorted(literals.intersection(_REPORTS)):
+            found = re.search(_REPORTS[literal], line.text)
+            if found and (code := _exit_code(found.groupdict())):
+                start = found.start()
+                text = (
+                    line.text if start < _LONGEST_LEAD else f"... {line.text[start - _KEPT_LEAD :]}"
+                )
+                report = record(text.strip())._replace(exit_code=code, first=literal in _FIRST_SEEN)
+                self._add(report, line, literal, found.groupdict())
+                return True
+        return False
+
+    def _add(self, report: Record, line: Line, literal: str, fields: dict[str, str]) -> None:
+        is_own = literal in _BY_THE_DYING
+        about = summaries.with_fields(line.process if is_own else summaries.label_of(line), fields)
+        if fields.get("tasks"):
+            tasks = list(islice(_tasks(fields["tasks"]), _MOST_TASKS + 1))
+            if len(tasks) > _MOST_TASKS:
+                self._caps.reach(
+                    f"srun lists over {_MOST_TASKS} tasks at once; the rest were dropped"
+                )
+            self.records += [report._replace(process=about._replace(task=task)) for task in tasks]
+        else:
+            self.records.append(report._replace(process=about, uncaught=is_own))
+        if literal == _PYTHON_CRASH:
+            self._crashes.begin(line.process)
 
 
 def _exit_code(values: dict[str, str]) -> int | None:
@@ -213,10 +146,7 @@ def _exit_code(values: dict[str, str]) -> int | None:
 
 
 def _tasks(text: str) -> Iterator[int]:
-    left = _MOST_TASKS
     for part in text.split(","):
         low, _, high = part.partition("-")
         if low.isdigit() and (high or low).isdigit():
-            span = range(int(low[:7]), int((high or low)[:7]) + 1)[:left]
-            left -= len(span)
-            yield from span
+            yield from range(int(low[:7]), int((high or low)[:7]) + 1)

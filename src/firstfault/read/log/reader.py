@@ -8,16 +8,17 @@ from collections.abc import Iterable, Iterator
 from firstfault.model.logs import Log, Vocabulary
 from firstfault.model.report import Skipped
 from firstfault.read import names
-from firstfault.read.log import ordinary
+from firstfault.read.log import ordinary, tracebacks
 from firstfault.read.log.folding import Folder
-from firstfault.read.log.parser import LITERALS, Parser, Spot
+from firstfault.read.log.parser import LITERALS, Parser
 from firstfault.read.log.scan import Hits, Scanner, count_lines
+from firstfault.read.log.spot import Spot
 from firstfault.read.sources.lines import FILLER
 
 MOST_RECORDS, _RECORDS_FOR_ANY_FILE = 120_000, 400  # over all files; and then for each
 _REACH = 8192  # how much of an overlong line is read on each side of a hit
 _MOST_INSERTS = 8
-_HEADER = b"Traceback (most"
+_HEADER = tracebacks.HEADER_LITERAL.encode()
 
 
 class LogReader:
@@ -51,7 +52,7 @@ class LogReader:
                 overflows |= len(inserts) == _MOST_INSERTS
                 inserts.append((walk.line, chunk))
             walk.read(chunk, hits, is_last)
-        log = walk.parser.finish()
+        log = parser.finish()
         self._records += len(log.records)
         log.inserts = list(inserts)
         if overflows:
@@ -76,14 +77,14 @@ def _with_last_marked(scanned: Iterable[tuple[bytes, Hits]]) -> Iterator[tuple[b
 
 class _Walk:
     def __init__(self, parser: Parser, vocabulary: Vocabulary) -> None:
-        self.parser = parser
+        self._parser = parser
         self._launches = vocabulary.launches
         self._folder = Folder()
         self._offset = 0
         self.line = 1
 
     def read(self, chunk: bytes, hits: Hits, is_last: bool) -> None:
-        parser = self.parser
+        parser = self._parser
         spot = Spot(chunk, self._offset, self.line)
         if self._offset == 0:
             parser.read_head(spot)
@@ -97,7 +98,7 @@ class _Walk:
         self._offset += len(chunk)
 
     def _walk(self, spot: Spot, hits: Hits, may_fold: bool) -> None:
-        parser, chunk, count = self.parser, spot.chunk, len(hits)
+        parser, chunk, count = self._parser, spot.chunk, len(hits)
         has_returns = b"\r" in chunk
         done = index = 0  # the bytes and the hits that are dealt with
         following = parser.hungry

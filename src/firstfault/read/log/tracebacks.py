@@ -7,18 +7,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from firstfault.model.facts import CUT_OFF, NATIVE, Process, Record, Shape
+from firstfault.model.logs import without_digits
 from firstfault.model.report import Frame
+from firstfault.read.log.caps import Caps
 from firstfault.read.log.exceptions import (
     CARRIER,
     exception_name,
     is_continuation,
     unshred,
-    without_numbers,
 )
 from firstfault.read.log.prefixes import Line
 
+HEADER_LITERAL = "Traceback (most"
 LITERALS = (
-    "Traceback (most",
+    HEADER_LITERAL,
     'File "',
     "Error",
     "Exception",
@@ -47,9 +49,9 @@ _TOP_OF_PROGRAM = frozenset(
 _THREAD_STARTS = frozenset({"_bootstrap_inner", "_feed", "_serve", "_run_finalizers"})
 # How many lines to read on after the last sign of a traceback, and after its exception.
 _PATIENCE, _PATIENCE_AFTER = 300, 8
-_MOST_FRAMES, _MOST_MESSAGE_LINES, _MOST_LINKS = 400, 16, 8
-_MOST_LINES = 20_000
-_MOST_SPEAKERS = 50_000
+_MOST_FRAMES, _MOST_LINKS, _MOST_SPEAKERS = 400, 16, 50_000
+_MOST_MESSAGE_LINES = 16  # any further ones are read as lines of their own
+_MOST_LINES = 20_000  # past these with no end in sight, repeated lines are folded again
 
 
 @dataclass
@@ -64,14 +66,14 @@ class _Raised:
 class _Speaker:
     """The tracebacks of one label. With no labels, many processes share one."""
 
-    open: int = 0
+    open: int = 0  # tracebacks begun and not yet ended
     header: Record | None = None  # kept for a file whose only traceback may be cut off
-    shuffled: bool = False
+    shuffled: bool = False  # several were open at once
     frames: dict[Frame, None] = field(default_factory=dict)  # a set that keeps its order
     code: str | None = None
     expects_code: bool = False
     prefix: re.Pattern[str] | None = None  # what a wrapper that we do not know put in front
-    hooked: bool = False
+    hooked: bool = False  # as `Line.hooked`, of its first line
     shape: Shape | None = None
     owner: Process | None = None
     chain: list[_Raised] = field(default_factory=list)
@@ -83,13 +85,12 @@ class _Speaker:
 class Tracebacks:
     """Feed it every line while it is `hungry`; `finish` gives the exceptions."""
 
-    def __init__(self, most: int) -> None:
-        self._most = most
+    def __init__(self, most: int, caps: Caps) -> None:
+        self._most, self._caps = most, caps
         self.hungry = 0
         self._speakers: dict[object, _Speaker] = {}
         self._open = self._lines_inside = 0
         self._raised: list[_Raised] = []
-        self.dropped = 0
 
     @property
     def is_inside(self) -> bool:
@@ -113,7 +114,11 @@ class Tracebacks:
                 speaker = None
         text = line.text
         if speaker is None:
-            if len(self._speakers) > _MOST_SPEAKERS or not any(word in text for word in LITERALS):
+            if not any(word in text for word in LITERALS):
+                return False
+            if len(self._speakers) >= _MOST_SPEAKERS:
+                why = f"over {_MOST_SPEAKERS} tracebacks are mixed; the rest were not rebuilt"
+                self._caps.reach(why, loses_messages=True)
                 return False
             speaker = self._speakers[key] = _Speaker()
         if speaker.prefix and (prefix := speaker.prefix.match(text)):
@@ -160,6 +165,7 @@ class Tracebacks:
             if not speaker.open:
                 self._begin(speaker, line, "")
             if len(speaker.frames) >= _MOST_FRAMES:
+                self._caps.reach(f"a traceback of over {_MOST_FRAMES} frames lost its middle ones")
                 del speaker.frames[list(speaker.frames)[_MOST_FRAMES // 2]]
             speaker.frames.setdefault(Frame(frame[1], int(frame[2]), frame[3] or "<module>"))
             # A paste that joined lines leaves the source line on the frame's own.
@@ -231,6 +237,9 @@ class Tracebacks:
             _close_batch(speaker)
         earlier = speaker.chain.pop() if speaker.chain else None
         chain = (*earlier.record.chain, _record(earlier)._replace(chain=())) if earlier else ()
+        if len(chain) > _MOST_LINKS:
+            self._caps.reach(f"a chain of over {_MOST_LINKS} exceptions lost its middle ones")
+            chain = chain[:1] + chain[2:]
         shape = speaker.shape or _shape(speaker.frames)
         died = speaker.hooked or line.hooked or name == NATIVE or speaker.owner is not None
         raised = _Raised(
@@ -239,7 +248,7 @@ class Tracebacks:
                 process=speaker.owner or record.process,
                 uncaught=died and shape != "ignored",
                 shape=shape,
-                chain=chain[:1] + chain[1:][-_MOST_LINKS:],
+                chain=chain,
                 shredded=cut and speaker.shuffled,
                 code=None if speaker.shuffled else speaker.code,
             ),
@@ -247,9 +256,7 @@ class Tracebacks:
             speaker.frames,
         )
         self._raised.append(raised)
-        if len(self._raised) > self._most * 5 // 4:
-            self.dropped += len(self._raised) - self._most
-            del self._raised[self._most // 2 : -self._most // 2]
+        self._caps.keep_ends(self._raised, self._most)
         speaker.batch.append(raised)
         speaker.last, speaker.in_message = raised, True
         speaker.shape, speaker.hooked = None, False
@@ -298,7 +305,7 @@ def _close_batch(speaker: _Speaker) -> None:
             if text is not None:
                 raised.lines, raised.record = [text], raised.record._replace(shredded=True)
         whole = [raised for raised in speaker.batch if not raised.record.shredded]
-        if len({without_numbers(raised.lines[0][:60]) for raised in whole}) > 1:
+        if len({without_digits(raised.lines[0][:60]) for raised in whole}) > 1:
             for raised in speaker.batch:
                 raised.frames = {}
     if speaker.batch:

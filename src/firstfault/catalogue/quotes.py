@@ -1,0 +1,32 @@
+"""Cut a message down to the part that a report shows."""
+
+from __future__ import annotations
+
+from firstfault.model.facts import Record, short_name
+from firstfault.model.report import QUOTE_LIMIT
+
+_QUOTED_LINES = 4
+_LEAD = 200  # characters kept in front of a match deep in a long message
+_HEADLINE = 60
+
+
+def headline(exception: str, text: str) -> str:
+    message = text.partition("\n")[0].partition(":")[2].strip()
+    if len(message) > _HEADLINE:
+        message = message[:_HEADLINE].rpartition(" ")[0] + " ..."
+    name = short_name(exception)
+    return f"{name}: {message}" if message else f"{name} was raised"
+
+
+def quote_around(record: Record, start: int, end: int) -> tuple[str, int | None]:
+    """At most QUOTE_LIMIT characters that hold the match, and the line on which they begin."""
+    text = record.text
+    if record.code and text == record.exception:
+        return f"{record.code}\n{text}"[-QUOTE_LIMIT:], record.line  # it has no message
+    lines = max(_QUOTED_LINES, text.count("\n", 0, end) + 1)
+    text = "\n".join(text.split("\n", lines)[:lines])
+    if end <= QUOTE_LIMIT - _LEAD // 2 or len(text) <= QUOTE_LIMIT:
+        return text[:QUOTE_LIMIT].rstrip(), record.line
+    first = max(start - _LEAD, min(start, end - QUOTE_LIMIT), 0)
+    line = record.line and record.line + text.count("\n", 0, first)
+    return text[first : first + QUOTE_LIMIT].strip(), line

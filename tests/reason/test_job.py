@@ -1,0 +1,7 @@
+from tests.logs import explain
+from tests.simulated import text
+
+
+def test_a_job_that_runs_into_the_new_year_took_hours_and_not_a_year(tmp_path):
+    log = text("2025-12-31 23:00:00 step 1 loss 0.9", "2026-01-01 01:30:00 step 2 loss 0.8")
+    assert explain(tmp_path, log).job.seconds == 2.5 * 3600
