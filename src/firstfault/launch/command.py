@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from firstfault.launch.description import Launch
-from firstfault.launch.files import Files
+from firstfault.launch.inputs.files import Files
 from firstfault.launch.launchers.program import describe
 from firstfault.launch.launchers.wrappers import (
     CONTAINERS,

@@ -20,9 +20,9 @@ def lint(
     ignore: Iterable[str] = (),
 ) -> Findings:
     """The mistakes in these files and folders, in what they name, and in a launch command."""
-    from firstfault.launch.ignoring import ignored_ids
-    from firstfault.launch.inputs import read_inputs
-    from firstfault.launch.review import Review
+    from firstfault.launch.findings.ignoring import ignored_ids
+    from firstfault.launch.inputs.given import read_inputs
+    from firstfault.launch.jobs.review import Review
 
     if not paths and not command:
         raise InputError("give a config, a script or a folder, or a launch command after --")
@@ -32,10 +32,10 @@ def lint(
 
 def lint_texts(texts: Mapping[str, str], causes: Mapping[str, Cause]) -> Findings:
     """The mistakes in files that came with a log. Nothing is read from disk."""
-    from firstfault.launch.files import Files, source_from
-    from firstfault.launch.inputs import Inputs
+    from firstfault.launch.inputs.files import Files, source_from
+    from firstfault.launch.inputs.given import Inputs
+    from firstfault.launch.jobs.review import Review
     from firstfault.launch.recognise import kind_of
-    from firstfault.launch.review import Review
 
     inputs = Inputs(Files(disk=False))
     for name, text in texts.items():
@@ -46,14 +46,14 @@ def lint_texts(texts: Mapping[str, str], causes: Mapping[str, Cause]) -> Finding
 
 def lint_pasted(name: str, text: str, causes: Mapping[str, Cause]) -> Findings:
     """The mistakes in configs, commands and scripts that are pasted inside a log or a post."""
-    from firstfault.launch.pasted import find_pieces
+    from firstfault.launch.inputs.pasted import find_pieces
 
     pieces = find_pieces(text)
     if not pieces:
         return Findings()
-    from firstfault.launch.files import Files, source_from
-    from firstfault.launch.inputs import Inputs
-    from firstfault.launch.review import Review
+    from firstfault.launch.inputs.files import Files, source_from
+    from firstfault.launch.inputs.given import Inputs
+    from firstfault.launch.jobs.review import Review
 
     inputs = Inputs(Files(disk=False))
     for piece in pieces:

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from firstfault.launch.files import Files, source_from
+from firstfault.launch.inputs.files import Files, source_from
 from firstfault.launch.shell.tracer import trace_script
 from tests.needs import need
 

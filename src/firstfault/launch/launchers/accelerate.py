@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from firstfault.launch.description import Launch, Rendezvous
-from firstfault.launch.files import Files
 from firstfault.launch.formats.accelerate_config import AccelerateConfig, read_accelerate_config
 from firstfault.launch.formats.document import MalformedError
 from firstfault.launch.formats.hostfile import read_hostfile
+from firstfault.launch.inputs.files import Files
 from firstfault.launch.launchers.torchrun import STATIC_PORT, read_conf
 from firstfault.launch.options import Grammar, Options, names, read_options
 from firstfault.launch.text import Source, Word

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from firstfault.launch.description import Launch, Rendezvous
-from firstfault.launch.files import Files
 from firstfault.launch.formats.hostfile import read_hostfile
+from firstfault.launch.inputs.files import Files
 from firstfault.launch.launchers.torchrun import STATIC_PORT
 from firstfault.launch.options import Grammar, Options, names, read_options
 from firstfault.launch.text import Word

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from firstfault.launch.description import Launch, Launcher, Rendezvous
-from firstfault.launch.files import Files
+from firstfault.launch.inputs.files import Files
 from firstfault.launch.launchers.deepspeed import read_deepspeed
 from firstfault.launch.launchers.slurm import allocation_from, read_step
 from firstfault.launch.launchers.torchrun import read_torchrun

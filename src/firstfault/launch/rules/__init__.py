@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from firstfault.launch.job import Job
-    from firstfault.launch.problem import Problem
+    from firstfault.launch.findings.problem import Problem
+    from firstfault.launch.jobs.job import Job
 
 # Each has `RULES`. They are imported late, since `check` needs only the rules on variables.
 FAMILIES = (

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from firstfault.launch.findings.problem import Problem, count, error, nearest, warning
 from firstfault.launch.formats.accelerate_config import SECTIONS, TOP_LEVEL_KEYS
-from firstfault.launch.job import Job
+from firstfault.launch.jobs.job import Job
 from firstfault.launch.launchers.accelerate import SINGLE_PROCESS_ENGINES
 from firstfault.launch.options import names
-from firstfault.launch.problem import Problem, count, error, nearest, warning
 
 CONFLICT = "accelerate-settings-conflict"
 _EXCLUSIVE = ("cpu", "multi_gpu", "tpu", "use_deepspeed", "use_fsdp")

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from firstfault.launch.findings.problem import Problem, count, error, nearest, warning
 from firstfault.launch.formats.deepspeed_config import DeepSpeedConfig
 from firstfault.launch.formats.document import Node
-from firstfault.launch.job import Job
+from firstfault.launch.jobs.job import Job
 from firstfault.launch.options import names
-from firstfault.launch.problem import Problem, count, error, nearest, warning
 from firstfault.launch.text import Span
 
 CONFLICT, BATCH = "deepspeed-settings-conflict", "deepspeed-batch-size-mismatch"

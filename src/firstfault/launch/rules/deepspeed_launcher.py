@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from firstfault.launch.findings.problem import Problem, count, error, warning
 from firstfault.launch.formats.hostfile import Hostfile
-from firstfault.launch.job import Job
+from firstfault.launch.jobs.job import Job
 from firstfault.launch.launchers.deepspeed import read_filter
-from firstfault.launch.problem import Problem, count, error, warning
 
 _CONFLICT = "deepspeed-settings-conflict"
 

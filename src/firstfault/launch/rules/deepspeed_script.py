@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from firstfault.launch.job import Job
-from firstfault.launch.problem import Problem, error
+from firstfault.launch.findings.problem import Problem, error
+from firstfault.launch.jobs.job import Job
 from firstfault.launch.rules.deepspeed_config import (
     CONFLICT,
     UNTESTED_OPTIMIZERS,

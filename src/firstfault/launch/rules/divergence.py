@@ -6,8 +6,8 @@ import builtins
 import re
 from collections.abc import Iterator
 
-from firstfault.launch.job import Job
-from firstfault.launch.problem import Problem, error, warning
+from firstfault.launch.findings.problem import Problem, error, warning
+from firstfault.launch.jobs.job import Job
 from firstfault.launch.script import libraries
 from firstfault.launch.script.values import Call, Exit, Loop, Value, is_one_sided
 

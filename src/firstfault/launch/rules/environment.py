@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 
-from firstfault.launch.problem import Problem, error, nearest, note, warning
+from firstfault.launch.findings.problem import Problem, error, nearest, note, warning
 from firstfault.launch.rules.variable_names import COMMON, KNOWN, NUMBERS, RENAMED_BY_PYTORCH
 from firstfault.launch.text import Source, Span, Word
 from firstfault.model.cause import Cause

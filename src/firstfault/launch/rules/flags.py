@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from firstfault.launch.job import Job
+from firstfault.launch.findings.problem import Problem, error, nearest, warning
+from firstfault.launch.jobs.job import Job
 from firstfault.launch.launchers import accelerate, deepspeed, torchrun
 from firstfault.launch.options import Grammar, read_script_options
-from firstfault.launch.problem import Problem, error, nearest, warning
 from firstfault.launch.rules.environment import variable_problems
 from firstfault.launch.text import PROBABLY_EMPTY, Word
 

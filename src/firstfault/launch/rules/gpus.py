@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from firstfault.launch.job import Job
+from firstfault.launch.findings.problem import Problem, count, error, note
+from firstfault.launch.jobs.job import Job
 from firstfault.launch.launchers.slurm import Count, read_step
 from firstfault.launch.options import Options
-from firstfault.launch.problem import Problem, count, error, note
 from firstfault.launch.script import libraries
 from firstfault.launch.script.values import Call, Value
 from firstfault.launch.text import Word

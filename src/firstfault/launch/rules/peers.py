@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from firstfault.launch.description import Launch
-from firstfault.launch.job import Job
-from firstfault.launch.problem import Problem, error
+from firstfault.launch.findings.problem import Problem, error
+from firstfault.launch.jobs.job import Job
 from firstfault.launch.text import Source
 
 _NODE_NAME = re.compile(

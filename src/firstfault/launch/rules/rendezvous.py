@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from firstfault.launch.job import Job
+from firstfault.launch.findings.problem import Problem, count, error, warning
+from firstfault.launch.jobs.job import Job
 from firstfault.launch.launchers.accelerate import SINGLE_PROCESS_ENGINES
-from firstfault.launch.problem import Problem, count, error, warning
 from firstfault.launch.shell.tracer import SPREADERS
 from firstfault.launch.text import BATCH_NODE_ID, FRESH, PER_NODE
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from firstfault.launch.findings.problem import Problem, error, nearest, warning
 from firstfault.launch.launchers.slurm import SBATCH
 from firstfault.launch.launchers.wrappers import program_name
-from firstfault.launch.problem import Problem, error, nearest, warning
 from firstfault.launch.shell.batch import Batch
 from firstfault.launch.shell.syntax import bash_refusal, parse
 from firstfault.launch.shell.tracer import Trace

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from firstfault.launch.job import Job
+from firstfault.launch.findings.problem import Problem, count, error, note, warning
+from firstfault.launch.jobs.job import Job
 from firstfault.launch.launchers import slurm
 from firstfault.launch.launchers.accelerate import SINGLE_PROCESS_ENGINES
-from firstfault.launch.problem import Problem, count, error, note, warning
 from firstfault.launch.script.libraries import is_lightning_trainer
 from firstfault.launch.shell.tracer import SPREADERS
 

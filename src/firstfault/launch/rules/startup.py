@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from firstfault.launch.job import Job
-from firstfault.launch.problem import Problem, error, warning
+from firstfault.launch.findings.problem import Problem, error, warning
+from firstfault.launch.jobs.job import Job
 from firstfault.launch.script import libraries
 from firstfault.launch.script.arguments import declarations, flags_of
 from firstfault.launch.script.values import Call, Script

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from firstfault.launch.job import Job
-from firstfault.launch.problem import Problem, error
+from firstfault.launch.findings.problem import Problem, error
+from firstfault.launch.jobs.job import Job
 from firstfault.launch.script import libraries
 from firstfault.launch.script.values import Call, Value
 from firstfault.launch.text import Span

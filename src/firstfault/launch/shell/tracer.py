@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tree_sitter import Node
 
 from firstfault.launch.description import Launch
-from firstfault.launch.files import Files
+from firstfault.launch.inputs.files import Files
 from firstfault.launch.launchers.program import describe
 from firstfault.launch.launchers.wrappers import REMOTE, SHELLS, Unwrapped, program_name, unwrap
 from firstfault.launch.options import Options

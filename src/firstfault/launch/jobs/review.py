@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from firstfault.launch.assembly import Assembler
 from firstfault.launch.command import COMMAND_LINE, command_words, environment_words
 from firstfault.launch.description import Launch
+from firstfault.launch.findings.ignoring import is_waived
+from firstfault.launch.findings.problem import SEVERITIES, Problem
 from firstfault.launch.formats.accelerate_config import read_accelerate_config
 from firstfault.launch.formats.document import MalformedError
 from firstfault.launch.formats.hostfile import read_hostfile
 from firstfault.launch.formats.json_file import read_json
 from firstfault.launch.formats.yaml_file import read_yaml
-from firstfault.launch.ignoring import is_waived
-from firstfault.launch.inputs import Inputs
-from firstfault.launch.job import Job
+from firstfault.launch.inputs.given import Inputs
+from firstfault.launch.jobs.assembly import Assembler
+from firstfault.launch.jobs.job import Job
 from firstfault.launch.launchers.accelerate import configured
 from firstfault.launch.options import Options
-from firstfault.launch.problem import SEVERITIES, Problem
 from firstfault.launch.recognise import JSON_SUFFIXES, YAML_SUFFIXES, Kind
 from firstfault.launch.rules import job_problems
 from firstfault.launch.rules.deepspeed_launcher import hostfile_problems

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
-from firstfault.launch.problem import Problem, nearest
+from firstfault.launch.findings.problem import Problem, nearest
 from firstfault.launch.text import Span
 from firstfault.model.cause import Cause
 from firstfault.model.errors import InputError

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from firstfault.launch.files import Files
+from firstfault.launch.findings.problem import Problem, error
 from firstfault.launch.formats.deepspeed_config import (
     DeepSpeedConfig,
     Reader,
     read_deepspeed_config,
 )
 from firstfault.launch.formats.document import MalformedError
-from firstfault.launch.job import Job
+from firstfault.launch.inputs.files import Files
+from firstfault.launch.jobs.job import Job
 from firstfault.launch.options import Options, read_script_options
-from firstfault.launch.problem import Problem, error
 from firstfault.launch.script import libraries
 from firstfault.launch.script.arguments import training_arguments
 from firstfault.launch.script.reader import read_script

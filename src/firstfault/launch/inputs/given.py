@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from firstfault.launch.files import LARGEST_FILE, Files, decode, source_from
+from firstfault.launch.inputs.files import LARGEST_FILE, Files, decode, source_from
 from firstfault.launch.recognise import (
     JSON_SUFFIXES,
     SHELL_SUFFIXES,

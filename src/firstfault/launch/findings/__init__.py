@@ -1,0 +1,1 @@
+"""From what the rules find to what is reported."""

@@ -1,0 +1,1 @@
+"""The texts that lint reads: given files and folders, the files that they name, and pastes."""

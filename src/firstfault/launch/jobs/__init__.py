@@ -1,0 +1,1 @@
+"""Put launches, configs and scripts together into jobs, and run the rules over them."""
