@@ -90,6 +90,7 @@ class Position(NamedTuple):
     recent: Sequence[Collective] = ()  # its last few operations, oldest first
     members: Sequence[int] | None = None  # the group's global ranks
     frames: tuple[Frame, ...] = ()  # where it called `waiting`, outermost first
+    group_rank: int | None = None  # its number within the group, where a log line gives that
 
 
 Condition = Literal[
@@ -99,6 +100,7 @@ Condition = Literal[
     "stopped",  # by SIGSTOP or a debugger
     "unresponsive",  # alive, but runs no Python: the GIL is held, or it is in the kernel
     "unreachable",  # nothing is heard from its node
+    "idle",  # waits in no collective, and was seen to do no work
     "exited",
 ]
 
