@@ -1,7 +1,6 @@
 """The `kind` of a catalogue entry: all that the reasoning knows of it beyond its role.
 
-Names in brackets are the values that the reasoning reads from the entry's pattern. The
-verdicts of `reason/waits` have kinds of their own, each named like the one entry that words it.
+Names in brackets are the values that the reasoning reads from the entry's pattern.
 """
 
 # Faults
@@ -25,6 +24,24 @@ STORE_LOST = "store-lost"  # the process that hosts the store went away
 OPAQUE = "opaque"  # a library failed and kept the reason to itself
 WORKER_DIED = "worker-died"  # a supervisor lost a process, and names no signal
 SILENT_END = "silent-end"  # wording for a failure of which the input shows nothing
+
+# Verdicts of `reason/waits`, each named like the one entry that words it
+RANK_NEVER_ARRIVED = "rank-never-arrived"
+RANK_NEVER_REACHED_INIT = "rank-never-reached-init"
+RANK_STOPPED = "rank-stopped"
+RANK_UNREACHABLE = "rank-unreachable"
+RANK_UNRESPONSIVE = "rank-unresponsive"
+RANK_LEFT_EARLY = "rank-left-early"
+RANK_VANISHED = "rank-vanished"
+RANKS_SPLIT = "ranks-split"
+ODD_STACK = "odd-stack"
+COLLECTIVE_MISMATCH = "collective-mismatch"
+COLLECTIVE_SIZE_MISMATCH = "collective-size-mismatch"
+RANKS_OUT_OF_STEP = "ranks-out-of-step"
+WAIT_CYCLE = "wait-cycle"
+COLLECTIVE_NEVER_FINISHED = "collective-never-finished"
+INIT_NEVER_FINISHED = "init-never-finished"
+WAIT_UNEXPLAINED = "wait-unexplained"
 
 # Teardown
 CLEANUP = "cleanup"  # a launcher stops a process that was still alive [pid]

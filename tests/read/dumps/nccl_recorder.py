@@ -37,6 +37,14 @@ class Recorder:
             self._record("coalesced", done, [], group, False)
         return self
 
+    def uneven_all_gather(self, done=True):
+        """A batch of one broadcast for each member."""
+        self.seqs["0"] += 1
+        for root in self.groups["0"]:
+            self._record("_broadcast_oop", False, [[1 + root]], "0", False)
+        self._record("ALLGATHER_coalesced", done, [], "0", False)
+        return self
+
     def _record(self, name, done, sizes, group, pairwise):
         self.entries.append({
             "frames": FRAMES,

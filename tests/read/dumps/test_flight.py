@@ -21,7 +21,7 @@ from firstfault.read.sources import open_sources
 from tests.read.dumps.nccl_recorder import START, VERSIONS, Recorder, one_absent, write
 from tests.read.dumps.reading import judge, read, verdict
 
-ABSENT = ("rank-never-arrived", (2,))
+ABSENT, NEVER_FINISHED = ("rank-never-arrived", (2,)), ("collective-never-finished", ())
 
 
 def trained(world=4, **options):
@@ -224,6 +224,81 @@ def test_one_counter_for_sends_and_collectives_proves_no_mismatch(tmp_path):
             each.exchange(("send", each.rank ^ 1))
         each.call("broadcast").call(done=False)
     assert judge(read(write(tmp_path, recorders, version="1.4"))).ranks == ()
+
+
+def test_nor_does_it_long_after_the_last_send(tmp_path):
+    recorders = trained()
+    for each in recorders:
+        for _ in range(2 if each.rank == 1 else 1):
+            each.seqs["0"] += 1
+            each.exchange(("send", each.rank ^ 1), ("recv", each.rank ^ 1))
+        each.call(times=30).call("broadcast").call(done=False)
+    assert verdict(read(write(tmp_path, recorders))) == NEVER_FINISHED
+
+
+def test_a_receive_stays_open_behind_a_finished_send(tmp_path):
+    recorders = trained()
+    recorders[1].exchange(("recv", 2), done=False).exchange(("send", 0))
+    recorders[0].exchange(("recv", 1)).call(done=False)
+    recorders[3].call(done=False)
+    assert verdict(read(write(tmp_path, recorders))) == ABSENT
+
+
+@pytest.mark.parametrize("next_wait", ["recv", "all_reduce"])
+def test_the_finished_part_of_a_batch_makes_no_cycle(tmp_path, next_wait):
+    """The link from rank 0 to rank 1 is down. Rank 2 has sent its part, and gone on."""
+    recorders = trained(3)
+    recorders[0].exchange(("send", 1), done=False)
+    recorders[1].exchange(("recv", 0), ("recv", 2), done=False)
+    last = recorders[2].exchange(("send", 1))
+    last.exchange(("recv", 1), done=False) if next_wait == "recv" else last.call(done=False)
+    assert verdict(read(write(tmp_path, recorders))) == NEVER_FINISHED
+
+
+def test_an_uneven_all_gather_is_no_mismatch(tmp_path):
+    recorders = [each.uneven_all_gather(done=each.rank == 1) for each in trained(16)]
+    standoff = judge(read(write(tmp_path, recorders)))
+    assert standoff.kind != "collective-mismatch"
+
+
+def test_groups_that_have_only_local_ids_are_not_compared(tmp_path):
+    """Both pairs have the id 1. The first is idle after more collectives of another size."""
+    recorders = trained(groups={"1": [0, 1], "2": [2, 3]})
+    for each in recorders[:2]:
+        each.call(group="1", size=(4,), times=9).call(done=False)
+    recorders[2].call(group="2", times=5)
+    recorders[3].call(group="2", times=5).call(group="2", done=False)
+    assert verdict(read(write(tmp_path, recorders, version="1.4"))) == ABSENT
+
+
+def test_the_stuck_collective_has_left_a_small_ring(tmp_path):
+    recorders = [
+        each.call(done=False, times=30 + 20 * (each.rank == 1)) for each in trained(ring=8)
+    ]
+    standoff = judge(read(write(tmp_path, recorders)))
+    assert (standoff.kind, standoff.values["operation"]) == (NEVER_FINISHED[0], "collective #21")
+
+
+def test_dumps_of_a_running_job_show_no_hang(tmp_path):
+    recorders = [each.call(times=(3, 0, 3, 9)[each.rank]).call(done=False) for each in trained()]
+    found = read(write(tmp_path, recorders))
+    assert verdict(found) is None and "different moments" in found.notes[0]
+
+
+def test_one_older_dump_counts_as_missing(tmp_path):
+    recorders = [each.call(times=50 * (each.rank != 2)).call(done=False) for each in trained()]
+    found = read(write(tmp_path, recorders))
+    assert verdict(found) == ABSENT and "an older dump" in found.skipped[0].why
+
+
+def test_a_rank_that_a_mismatch_left_behind_has_no_older_dump(tmp_path):
+    recorders = trained()
+    for each in recorders:
+        if each.rank == 1:
+            each.call(done=False, size=(24, 8))
+        else:
+            each.call(times=3).call(done=False)
+    assert verdict(read(write(tmp_path, recorders))) == ("collective-size-mismatch", (1,))
 
 
 @pytest.mark.parametrize(

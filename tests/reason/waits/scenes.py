@@ -33,6 +33,11 @@ def watchdog(ranks, seq, op="all_reduce", size="4096", group=None):
     ]
 
 
+def numbered(positions, *group_ranks):
+    """With the `[Rank N]` that the watchdog prints, which counts within the group."""
+    return [each._replace(group_rank=n) for each, n in zip(positions, group_ranks, strict=True)]
+
+
 def counters(ranks, enqueued, completed, group="0"):
     return [
         Position(rank, group, None, Evidence("log", 1 + rank, "counters"), enqueued, completed)
@@ -104,6 +109,14 @@ CASES = {
     "ahead": Case(STEP, (1,), "likely", "ahead-or-behind", watchdog([0, 2, 3], 9) + watchdog([1], 10)),
     "ahead after the same call": Case(INSIDE, (), "unknown", "all-inside", THREE_WAIT + dumped([3], [SUM, SUM, SUM])),
     "numbers of different groups": Case(OPEN, (), "unknown", "waits-not-comparable", watchdog([0, 2, 3], 9) + watchdog([1], 4000)),
+    "two groups at their first collective": Case(ABSENT, (3,), "likely", "absent-by-silence", numbered(watchdog([0, 1], 1) + watchdog([2], 1, "broadcast"), 0, 1, 0), silent=(3,)),
+    "sibling groups in different calls": Case(OPEN, (), "unknown", "waits-not-comparable", numbered(watchdog([0, 1], 9) + watchdog([2, 3], 9, "all_gather"), 0, 1, 0, 1)),
+    "sibling groups in the same call": Case(INSIDE, (), "unknown", "all-inside", numbered(watchdog(range(4), 9), 0, 1, 0, 1)),
+    "sibling groups of one name": Case(ABSENT, (3,), "likely", "absent-by-counters", dumped([0, 1], [SUM, BARRIER], False, "7", [0, 1]) + dumped([2], [WIDE, SUM], True, "7", [2, 3]) + dumped([3], [WIDE], False, "7", [2, 3])),
+    "ranks outside the subgroup that waits": Case("ranks-split", (), "unknown", "two-camps", numbered(watchdog([2, 3], 9, group="5"), 0, 1) + counters([0, 1], 4, 4)),
+    "half of a copy of the world is silent": Case(ABSENT, (0, 1), "likely", "absent-by-silence", numbered(watchdog([2, 3], 9, group="1"), 2, 3), silent=(0, 1)),
+    "a broadcast stops at an unseen rank": Case(OPEN, (), "unknown", "peers-unseen", watchdog([0, 1], 10) + watchdog([3], 9, "broadcast")),
+    "uneven all_gather": Case(INSIDE, (), "unknown", "all-inside", dumped([0, 1, 2], [("all_gather_v", "4 Float")]) + dumped([3], [("all_gather_v", "6 Float")])),
     "send against recv": Case(OPEN, (), "unknown", "waits-not-comparable", watchdog([0, 2, 3], 9, "recv") + watchdog([1], 9, "send")),
     "all inside": Case(INSIDE, (), "unknown", "all-inside", watchdog(range(4), 1)),
     "several lines of one rank": Case(INSIDE, (), "unknown", "all-inside", watchdog(range(4), 5) + watchdog([2], 6, "broadcast") + counters([0, 2], 6, 4)),

@@ -8,7 +8,8 @@ import time
 from firstfault.model.facts import Observations, Record
 from firstfault.model.logs import Vocabulary
 from firstfault.model.report import Skipped
-from firstfault.read.log import clock, names
+from firstfault.read import names
+from firstfault.read.log import clock
 from firstfault.read.log.reader import LogReader
 
 _DAMAGE = (

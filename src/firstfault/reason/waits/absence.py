@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from firstfault.model import kinds
 from firstfault.model.report import Inference
 from firstfault.reason.waits.blocking import Blockage, unaccounted
 from firstfault.reason.waits.chains import Chains
@@ -13,11 +14,11 @@ from firstfault.reason.waits.verdict import Verdict, sentence
 
 # A process's condition, to the verdict's kind and the words for it. The most telling come first.
 CONDITIONS = {
-    "stopped": ("rank-stopped", "stopped by a signal or a debugger"),
-    "unreachable": ("rank-unreachable", "no longer heard from"),
-    "unresponsive": ("rank-unresponsive", "alive but running no Python"),
-    "starting": ("rank-never-reached-init", "not yet in init_process_group"),
-    "exited": ("rank-left-early", "already gone"),
+    "stopped": (kinds.RANK_STOPPED, "stopped by a signal or a debugger"),
+    "unreachable": (kinds.RANK_UNREACHABLE, "no longer heard from"),
+    "unresponsive": (kinds.RANK_UNRESPONSIVE, "alive but running no Python"),
+    "starting": (kinds.RANK_NEVER_REACHED_INIT, "not yet in init_process_group"),
+    "exited": (kinds.RANK_LEFT_EARLY, "already gone"),
 }
 # No program means to leave ranks so while others wait, so their number does not matter.
 _WRONG_AT_ANY_COUNT = ("stopped", "unreachable", "starting")
@@ -38,16 +39,19 @@ def find_absent(scene: Scene, blockages: Sequence[Blockage], chains: Chains) -> 
     if not absent:
         return None
     waiting = scene.waits.keys() - absent
-    if len(absent) <= len(waiting):
+    # Outside a subgroup there are as many ranks as in it, or more, and it needs none of them.
+    may_be_outsiders = not proved and all(each.may_be_whole_subgroup for each in blockages)
+    if len(absent) < len(waiting) or (len(absent) == len(waiting) and not may_be_outsiders):
         return _blame(scene, absent, blockages, chains)
     operation, waiters, others = blockages[0].operation, scene.name(waiting), scene.name(absent)
     text = (
         f"{waiters} waited in {operation} and {others} "
         f"{'never entered it' if absent <= behind else 'showed no wait'}; "
-        "the waiters are the fewer, so either side may be the one that went wrong"
+        "the waiters are no majority, so either side may be the one that went wrong"
     )
     values = {"operation": operation, "waiters": waiters, "others": others}
-    return Verdict("ranks-split", (), "unknown", [Inference("two-camps", sentence(text))], values)
+    inference = Inference("two-camps", sentence(text))
+    return Verdict(kinds.RANKS_SPLIT, (), "unknown", [inference], values)
 
 
 def find_impaired_waiter(
@@ -85,15 +89,15 @@ def _blame(
         )
         inferences.append(Inference("absent-by-counters", sentence(text)))
         evidence.append(positions[0].evidence)
-    kind = "rank-never-arrived"
+    kind = kinds.RANK_NEVER_ARRIVED
     if blockage.first.waiting and blockage.first.waiting.op == INIT:
-        kind = "rank-never-reached-init"
+        kind = kinds.RANK_NEVER_REACHED_INIT
     where = place(scene.frames(sample))
     if sample in scene.snapshots:
         condition = scene.snapshots[sample].condition
         kind, words = CONDITIONS.get(condition, (kind, "elsewhere"))
         if condition == "exited" and scene.snapshots[sample].exit_code is None and not where:
-            kind, words = "rank-vanished", "no longer answering"
+            kind, words = kinds.RANK_VANISHED, "no longer answering"
         text = f"while {waiters} waited in {operation}, {who} "
         text += f"{'was' if len(absent) == 1 else 'were'} {words}"
         if where:

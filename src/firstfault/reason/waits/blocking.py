@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from firstfault.model.facts import DEFAULT_GROUP, Collective, Position
+from firstfault.reason.waits.merging import Group, input_order
 from firstfault.reason.waits.operations import describe, is_pairwise
-from firstfault.reason.waits.scene import Group, Scene, input_order, seq_of
+from firstfault.reason.waits.scene import Scene, seq_of
 
 
 class Blockage(NamedTuple):
@@ -25,6 +27,28 @@ class Blockage(NamedTuple):
         """A send or receive whose other side is known."""
         waiting, members = self.first.waiting, self.first.members or ()
         return len(members) == 2 and waiting is not None and is_pairwise(waiting.op)
+
+    @property
+    def spans_groups(self) -> bool:
+        """Whether the waiters' numbers within their groups show that there are several."""
+        numbered = sorted(
+            (wait.rank, wait.group_rank) for wait in self.waiters if wait.group_rank is not None
+        )
+        if len({number for _, number in numbered}) < len(numbered):
+            return True
+        # A group's ranks are evenly spaced, as the rows and columns of a device mesh are.
+        strides = {(b - a) / (n - m) for (a, m), (b, n) in pairwise(numbered)}
+        return self.group is None and (len(strides) > 1 or any(each < 1 for each in strides))
+
+    @property
+    def may_be_whole_subgroup(self) -> bool:
+        """Whether nothing shows that this group has members other than its waiters."""
+        numbers = [wait.group_rank for wait in self.waiters]
+        is_subgroup = self.group not in (None, DEFAULT_GROUP) or any(
+            wait.group_rank not in (None, wait.rank) for wait in self.waiters
+        )
+        has_gaps = any(number is not None and number >= len(numbers) for number in numbers)
+        return is_subgroup and len(numbers) > 1 and not has_gaps and not self.first.members
 
 
 def describe_wait(position: Position) -> str:

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
+from firstfault.model import kinds
 from firstfault.model.report import Inference
 from firstfault.reason.waits.blocking import Blockage
-from firstfault.reason.waits.scene import Group, Scene, seq_of
+from firstfault.reason.waits.merging import Group
+from firstfault.reason.waits.operations import BATCH
+from firstfault.reason.waits.scene import Scene, seq_of
 from firstfault.reason.waits.verdict import Verdict, listed, sentence
 
 
@@ -60,7 +63,11 @@ class Chains:
         return [Inference("chain-of-waits", sentence(text))]
 
     def cycle(self) -> Verdict | None:
-        if loop := self._find_loop():
+        loop = self._find_loop()
+        # A batch stays open for its last part, so the peer in the loop may long have answered.
+        if self.ends() and any(BATCH in _ops(self.blockages[group]) for group in loop):
+            loop = []
+        if loop:
             pairs = zip(loop, loop[1:] + loop[:1], strict=True)
             steps = listed([self._step(*pair) for pair in pairs])
         elif crossed := next(filter(_is_crossed, self.blockages.values()), None):
@@ -71,7 +78,7 @@ class Chains:
             return None
         inference = Inference("cycle-of-waits", sentence(f"the waits form a cycle: {steps}"))
         evidence = [self.blockages[group].first.evidence for group in loop]
-        return Verdict("wait-cycle", (), "likely", [inference], {"detail": steps}, evidence)
+        return Verdict(kinds.WAIT_CYCLE, (), "likely", [inference], {"detail": steps}, evidence)
 
     def _find_loop(self) -> list[Group]:
         cleared: set[Group] = set()
@@ -97,5 +104,8 @@ class Chains:
 
 def _is_crossed(blockage: Blockage) -> bool:
     """Two ranks that both send, or both receive."""
-    ops = [wait.waiting.op for wait in blockage.waiters if wait.waiting]
-    return blockage.is_pair and ops in (["send", "send"], ["recv", "recv"])
+    return blockage.is_pair and _ops(blockage) in (["send", "send"], ["recv", "recv"])
+
+
+def _ops(blockage: Blockage) -> list[str | None]:
+    return [wait.waiting.op for wait in blockage.waiters if wait.waiting]

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping
 
+from firstfault.model import kinds
 from firstfault.model.facts import Collective, Position
 from firstfault.model.frames import innermost_user_frame
+from firstfault.model.operations import family, is_rooted, sizes_must_agree
 from firstfault.model.report import Confidence, Inference
 from firstfault.reason.waits import operations
 from firstfault.reason.waits.blocking import Blockage, in_group
@@ -30,9 +32,9 @@ def compare_records(scene: Scene, blockage: Blockage) -> Verdict | None:
         entered = calls[seq]
         if len(set(entered.values())) == 1:
             continue
-        kind, name, camps = "collective-mismatch", "different-collectives", _by_op(entered)
+        kind, name, camps = kinds.COLLECTIVE_MISMATCH, "different-collectives", _by_op(entered)
         if len(camps) < 2:
-            kind, name, camps = "collective-size-mismatch", "different-sizes", _by_size(entered)
+            kind, name, camps = kinds.COLLECTIVE_SIZE_MISMATCH, "different-sizes", _by_size(entered)
         if len(camps) < 2:
             continue
         recorded = blockage.group is not None and all(positions[rank].recent for rank in entered)
@@ -49,6 +51,9 @@ def compare_progress(scene: Scene, blockage: Blockage) -> Verdict | None:
         return None
     positions = scene.groups[blockage.group]
     agreed = _calls(positions, front)[front]
+    has_root = any(is_rooted(call.op or "") for call in agreed.values())
+    if has_root and scene.unseen(blockage.group):
+        return None  # those whose data comes by way of an absent rank stay behind the others
     camps: Camps = defaultdict(list)
     unexplained = False
     for rank, position in positions.items():
@@ -64,7 +69,9 @@ def compare_progress(scene: Scene, blockage: Blockage) -> Verdict | None:
     if not unexplained:
         return None
     where = f"in the count of collectives{in_group(blockage.group)}"
-    return _verdict(scene, blockage, "ranks-out-of-step", "ahead-or-behind", where, camps, "likely")
+    return _verdict(
+        scene, blockage, kinds.RANKS_OUT_OF_STEP, "ahead-or-behind", where, camps, "likely"
+    )
 
 
 def compare_call_sites(scene: Scene, blockage: Blockage) -> Verdict | None:
@@ -76,20 +83,22 @@ def compare_call_sites(scene: Scene, blockage: Blockage) -> Verdict | None:
     all_sited = None not in sites.values()
     for wait in blockage.waiters:
         op = wait.waiting.op if wait.waiting else None
-        what = operations.describe(Collective(None, op and operations.family(op)), wait.frames)
+        what = operations.describe(Collective(None, op and family(op)), wait.frames)
         if all_sited and (op is None or operations.has_one_call_site(op)):
             camps[f"waited in {what} at {operations.place(wait.frames)}"].append(wait.rank)
         elif op or wait.frames:
             camps[f"waited in {what}"].append(wait.rank)
     if len(camps) < 2:
         return None
-    kind, name = "collective-mismatch", "different-collectives"
+    kind, name = kinds.COLLECTIVE_MISMATCH, "different-collectives"
     return _verdict(scene, blockage, kind, name, "by their stacks", camps, "likely")
 
 
 def in_one_group(blockage: Blockage) -> bool:
     """Whether the waits can be compared with one another at all."""
     waits = [wait.waiting for wait in blockage.waiters if wait.waiting]
+    if blockage.spans_groups:
+        return False
     if blockage.group is not None and seq_of(blockage.first) is not None:
         return True
     if any(operations.is_pairwise(wait.op) for wait in waits):
@@ -119,7 +128,7 @@ def _by_op(entered: Mapping[int, Collective]) -> Camps:
             one_element = "called all_reduce"
     camps: Camps = defaultdict(list)
     for rank, call in entered.items():
-        called = f"called {operations.family(call.op or '')}"
+        called = f"called {family(call.op or '')}"
         camps[one_element if operations.may_be_barrier(call) else called].append(rank)
     return camps
 
@@ -128,14 +137,14 @@ def _by_size(entered: Mapping[int, Collective]) -> Camps:
     sized = {
         rank: call
         for rank, call in entered.items()
-        if call.size and call.op and operations.sizes_must_agree(call.op)
+        if call.size and call.op and sizes_must_agree(call.op)
     }
     from_logs = all(map(_counted, sized.values()))
     camps: Camps = defaultdict(list)
     for rank, call in sized.items():
         if from_logs or not _counted(call):
             size = f"{call.size} elements" if from_logs else call.size
-            camps[f"passed {size} to {operations.family(call.op or '')}"].append(rank)
+            camps[f"passed {size} to {family(call.op or '')}"].append(rank)
     return camps
 
 

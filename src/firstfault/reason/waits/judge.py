@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from firstfault.model import kinds
 from firstfault.model.facts import Position, Snapshot
 from firstfault.model.frames import innermost_user_frame
 from firstfault.model.report import Confidence, Evidence, Frame, Inference, RankGroup
@@ -14,8 +15,9 @@ from firstfault.reason.waits.absence import find_absent, find_impaired_waiter
 from firstfault.reason.waits.blocking import Blockage, find_blockages
 from firstfault.reason.waits.chains import Chains
 from firstfault.reason.waits.grouping import group_ranks
+from firstfault.reason.waits.merging import input_order
 from firstfault.reason.waits.operations import INIT, place
-from firstfault.reason.waits.scene import Scene, input_order
+from firstfault.reason.waits.scene import Scene
 from firstfault.reason.waits.verdict import Verdict, largest_first, minority, sentence
 
 _MOST_EVIDENCE = 5
@@ -123,7 +125,7 @@ def _odd_stack(scene: Scene) -> Verdict | None:
     values = {"absent": scene.name(odd), "waiters": scene.name(most), "place": where}
     evidence = [scene.snapshots[min(ranks)].evidence for ranks in (odd, most)]
     inference = Inference("odd-stack-out", sentence(text))
-    return Verdict("odd-stack", odd, "likely", [inference], values, evidence)
+    return Verdict(kinds.ODD_STACK, odd, "likely", [inference], values, evidence)
 
 
 def _nobody_to_blame(scene: Scene, ends: Sequence[Blockage]) -> Verdict:
@@ -132,11 +134,11 @@ def _nobody_to_blame(scene: Scene, ends: Sequence[Blockage]) -> Verdict:
     members = scene.members(blockage.group)
     operation, waiters = blockage.operation, scene.name(wait.rank for wait in blockage.waiters)
     values = {"operation": operation, "waiters": waiters}
-    unseen = scene.ranks - scene.seen
-    if members is not None:
-        unseen = set(members) - present.keys()
-    comparable = blockage.is_pair or disagreement.in_one_group(blockage)
-    kind, name = "wait-unexplained", "peers-unseen"
+    unseen = scene.unseen(blockage.group)
+    # Sibling groups that are stuck in the same operation say the same as one would.
+    is_uniform = len({wait.waiting for wait in blockage.waiters}) == 1 and blockage.spans_groups
+    comparable = blockage.is_pair or is_uniform or disagreement.in_one_group(blockage)
+    kind, name = kinds.WAIT_UNEXPLAINED, "peers-unseen"
     if unseen or len(present) == 1:
         others = scene.name(unseen) if unseen else "any other member"
         text = f"{waiters} waited in {operation}, and the input does not show the state of {others}"
@@ -148,7 +150,7 @@ def _nobody_to_blame(scene: Scene, ends: Sequence[Blockage]) -> Verdict:
         )
     else:
         joining = blockage.first.waiting is not None and blockage.first.waiting.op == INIT
-        kind = "init-never-finished" if joining else "collective-never-finished"
+        kind = kinds.INIT_NEVER_FINISHED if joining else kinds.COLLECTIVE_NEVER_FINISHED
         name = "all-inside"
         text = (
             f"{scene.name(present)} all entered {operation} and no rank is seen to be missing, "

@@ -1,4 +1,4 @@
-"""What is known of torch.distributed's operations, and how a Python stack shows one."""
+"""How a wait shows in a Python stack or a log, and the words for it."""
 
 from __future__ import annotations
 
@@ -6,18 +6,15 @@ from collections.abc import Sequence
 
 from firstfault.model.facts import Collective
 from firstfault.model.frames import innermost_user_frame, is_user_code
+from firstfault.model.operations import is_rooted, needs_everyone
 from firstfault.model.report import Frame
 
 INIT = "init_process_group"
+BATCH = "batch_isend_irecv"
 
-# Variants such as all_gather_into_tensor go by their family, as inputs spell them differently.
-_FAMILIES = ("all_reduce", "all_gather", "all_to_all", "reduce_scatter", "broadcast")
-_EQUAL_SIZES = frozenset({"all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"})
 # These have a counter of their own, and two ranks are meant to call different ones.
-_PAIRWISE = ("send", "recv", "isend", "irecv", "batch_isend_irecv", "coalesced")
-_OTHERS = ("barrier", "monitored_barrier", "reduce", "gather", "scatter", INIT, "new_group")
-# Programs reach a barrier or a rooted operation from both branches of `if rank == 0`.
-_ONE_CALL_SITE = frozenset({"all_reduce", "all_gather", "reduce_scatter", "all_to_all"})
+_PAIRWISE = ("send", "recv", "isend", "irecv", BATCH, "coalesced")
+_OTHERS = ("monitored_barrier", INIT, "new_group")
 # Under these the CPU waits for collectives that were started elsewhere, or merely computes.
 _MAY_WAIT = frozenset(
     {
@@ -31,20 +28,13 @@ _MAY_WAIT = frozenset(
 )
 
 
-def family(op: str) -> str:
-    return next((name for name in _FAMILIES if op.startswith(name)), op)
-
-
 def is_pairwise(op: str | None) -> bool:
     return op is not None and op.startswith(_PAIRWISE)
 
 
-def sizes_must_agree(op: str) -> bool:
-    return family(op) in _EQUAL_SIZES
-
-
 def has_one_call_site(op: str) -> bool:
-    return family(op) in _ONE_CALL_SITE
+    """Programs reach a barrier or a rooted operation from both branches of `if rank == 0`."""
+    return needs_everyone(op) and op != "barrier"
 
 
 def may_be_barrier(collective: Collective) -> bool:
@@ -55,11 +45,10 @@ def may_be_barrier(collective: Collective) -> bool:
 def op_in(frames: Sequence[Frame]) -> str | None:
     """The torch.distributed function that the program called, if the stack is inside one."""
     for frame in frames:
-        name = frame.function
-        if frame.file.endswith("distributed_c10d.py") and (
-            name.startswith(_FAMILIES + _PAIRWISE) or name.removesuffix("_object") in _OTHERS
-        ):
-            return name
+        if frame.file.endswith("distributed_c10d.py"):
+            op = frame.function.partition("_object")[0]
+            if needs_everyone(op) or is_rooted(op) or is_pairwise(op) or op in _OTHERS:
+                return frame.function
     return None
 
 

@@ -1,4 +1,4 @@
-"""Join the partial reports into one position for each rank and group."""
+"""Who stands where: each rank's position in each group, and its state."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ from collections.abc import Collection, Iterable, Sequence
 from firstfault.model.facts import DEFAULT_GROUP, Collective, Position, Snapshot
 from firstfault.model.ranks import name_ranks, ranges
 from firstfault.model.report import Evidence, Frame
+from firstfault.reason.waits.merging import Group, input_order, merge
 from firstfault.reason.waits.operations import INIT, is_pairwise, may_wait, op_in
-
-Group = str | None  # None gathers the waits whose group the input does not name
 
 # A wait that such a rank last reported is stale: it is in no state to finish anything.
 FROZEN = ("stopped", "unreachable")
@@ -28,7 +27,7 @@ class Scene:
     ) -> None:
         self.stacks_only = not positions
         self.snapshots = _by_rank(snapshots, keep_unranked=self.stacks_only)
-        self.groups = _merge(positions)
+        self.groups = merge(positions)
         reported = {rank for group in self.groups.values() for rank in group}
         self.silent = set(silent)
         self.seen = reported | self.snapshots.keys() | self.silent
@@ -76,6 +75,11 @@ class Scene:
             return self.ranks
         return next((each.members for each in self.groups[group].values() if each.members), None)
 
+    def unseen(self, group: Group) -> set[int]:
+        """The ranks that the group may need, and of whose state in it nothing is known."""
+        members = self.members(group)
+        return self.ranks - self.seen if members is None else set(members) - set(self.groups[group])
+
     def frames(self, rank: int) -> tuple[Frame, ...]:
         """Where the rank is; for a waiter, where it called the operation."""
         called = next((wait.frames for wait in self.waits.get(rank, ()) if wait.frames), ())
@@ -107,10 +111,6 @@ def seq_of(position: Position) -> int | None:
     return None if waiting is None or is_pairwise(waiting.op) else waiting.seq
 
 
-def input_order(evidence: Evidence) -> tuple[str, int, str]:
-    return evidence.file, evidence.line or 0, evidence.text
-
-
 def _by_rank(snapshots: Sequence[Snapshot], keep_unranked: bool) -> dict[int, Snapshot]:
     found: dict[int, Snapshot] = {}
     unranked: dict[object, int] = {}
@@ -123,76 +123,3 @@ def _by_rank(snapshots: Sequence[Snapshot], keep_unranked: bool) -> dict[int, Sn
             key = (process.host, process.pid) if process.pid else snapshot.evidence
             found[unranked.setdefault(key, -1 - len(unranked))] = snapshot
     return found
-
-
-def _merge(positions: Sequence[Position]) -> dict[Group, dict[int, Position]]:
-    groups: dict[Group, dict[int, Position]] = {}
-    by_rank: dict[int, list[Position]] = defaultdict(list)
-    by_seq: dict[int, set[Group]] = defaultdict(set)
-    ordered = sorted(positions, key=lambda each: input_order(each.evidence))
-    for position in ordered:
-        if position.group is not None:
-            by_rank[position.rank].append(position)
-            by_seq[_next_seq(position)].add(position.group)
-    for position in ordered:
-        group = position.group
-        if group is None and position.waiting:
-            group = _guess_group(position, by_rank[position.rank], by_seq)
-            position = position._replace(group=group)
-        known = groups.setdefault(group, {})
-        other = known.get(position.rank)
-        known[position.rank] = _join(other, position) if other else position
-    return {
-        group: {rank: _complete(position) for rank, position in groups[group].items()}
-        for group in sorted(groups, key=lambda name: (name is None, name))
-    }
-
-
-def _next_seq(position: Position) -> int:
-    return (position.waiting and position.waiting.seq) or (position.completed or 0) + 1
-
-
-def _guess_group(wait: Position, own: list[Position], by_seq: dict[int, set[Group]]) -> Group:
-    """A timeout line names no group, but the counters printed beside it do."""
-    seq = wait.waiting.seq if wait.waiting else None
-    unfinished = [each for each in own if _complete(each).waiting]
-    if seq is None:
-        return unfinished[0].group if unfinished else None
-    for each in sorted(unfinished, key=lambda each: seq - _next_seq(each)):
-        if _next_seq(each) <= seq <= (each.enqueued or _next_seq(each)):
-            return each.group
-    candidates = by_seq.get(seq, set())
-    if len(candidates) == 1 and not any(each.group in candidates for each in own):
-        return next(iter(candidates))
-    return None
-
-
-def _join(one: Position, other: Position) -> Position:
-    def worth(position: Position) -> tuple[bool, bool, int, bool]:
-        waiting = position.waiting or Collective(None, None)
-        return not position.waiting, waiting.seq is None, waiting.seq or 0, waiting.op is None
-
-    best, rest = sorted((one, other), key=worth)
-    return best._replace(
-        enqueued=_latest(one.enqueued, other.enqueued),
-        completed=_latest(one.completed, other.completed),
-        recent=best.recent or rest.recent,
-        members=best.members or rest.members,
-        frames=best.frames or rest.frames,
-    )
-
-
-def _latest(*counters: int | None) -> int | None:
-    return max((counter for counter in counters if counter is not None), default=None)
-
-
-def _complete(position: Position) -> Position:
-    """Fill in the wait that the counters or the stack imply."""
-    waiting = position.waiting
-    if waiting is None:
-        if position.completed is None or (position.enqueued or 0) <= position.completed:
-            return position
-        return position._replace(waiting=Collective(position.completed + 1, None))
-    if waiting.op is None and waiting.seq is None:
-        return position._replace(waiting=waiting._replace(op=op_in(position.frames)))
-    return position

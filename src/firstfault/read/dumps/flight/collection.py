@@ -10,7 +10,7 @@ from firstfault.model.errors import InputError
 from firstfault.model.facts import DEFAULT_GROUP, Collective, Observations, Position, Process
 from firstfault.model.ranks import name_ranks
 from firstfault.model.report import Evidence, Skipped
-from firstfault.read.dumps.flight.gloo import reopen_failed
+from firstfault.read.dumps.flight.compare import from_earlier_launch, outrun, reopen_failed
 from firstfault.read.dumps.flight.naming import owners
 from firstfault.read.dumps.flight.plain_pickle import NotPlain, load_plain
 from firstfault.read.dumps.flight.trace import DAMAGE, Standing, Trace, summarize
@@ -18,7 +18,6 @@ from firstfault.read.dumps.flight.unpickler import Unpickler
 
 # Reading this much in Python takes about as long as starting the fast reader's process.
 _READ_IN_PYTHON = 96 << 10
-_CLOCK_SLACK = 120  # seconds
 
 
 class _Dump(NamedTuple):
@@ -29,8 +28,9 @@ class _Dump(NamedTuple):
     def worth(self) -> tuple[float, bool, bool]:
         """The latest dump of a rank stands. JSON has no stacks, so a pickle wins a tie."""
         trace = self.trace
-        last = trace.span[1] if trace and trace.span else 0
-        return last, bool(trace), bool(trace and any(each.frames for each in trace.standings))
+        if trace is None:
+            return 0, False, False
+        return trace.end, True, any(each.frames for each in trace.standings)
 
 
 class FlightDumps:
@@ -88,9 +88,7 @@ class FlightDumps:
             )
             return found
         dumps = self._by_rank()
-        self._drop_stale(dumps)
-        usable = {rank: dump.trace for rank, dump in dumps.items() if dump.trace}
-        if not usable:
+        if not self._drop_old(dumps) or not (usable := _traces(dumps)):
             return found
         found.world_size = max(max(dumps) + 1, *(t.world_size or 0 for t in usable.values()))
         if version := next(iter(usable.values())).nccl_version:
@@ -129,18 +127,22 @@ class FlightDumps:
         self._found.processes += [process for _, process in chosen.values()]
         return {rank: dump for rank, (dump, _) in sorted(chosen.items())}
 
-    def _drop_stale(self, dumps: dict[int, _Dump]) -> None:
-        """Launches write to the same names, so a rank that wrote nothing leaves an old dump."""
-        newest = max(dumps.values(), key=lambda dump: dump.worth, default=None)
-        if not (newest and newest.trace and newest.trace.span):
-            return
-        began = newest.trace.span[0] - _CLOCK_SLACK
-        fronts = {each.group: each.completed for each in newest.trace.standings}
-        for rank, (file, trace) in list(dumps.items()):
-            if trace and trace.span and trace.span[1] < began and not _in_step(trace, fronts):
-                why = "it ends before the other dumps begin, so it is from an earlier launch"
-                self._found.skipped.append(Skipped(file, why))
-                del dumps[rank]
+    def _drop_old(self, dumps: dict[int, _Dump]) -> bool:
+        """False if so many are old that the job must have been running all the while."""
+        for rank in from_earlier_launch(_traces(dumps)):
+            why = "it ends before the other dumps begin, so it is from an earlier launch"
+            self._found.skipped.append(Skipped(dumps.pop(rank).file, why))
+        older = outrun(_traces(dumps))
+        if older and 2 * len(older) >= len(dumps):
+            self._found.notes.append(
+                "The flight recorder dumps were taken at different moments, and the job made "
+                "progress between them. Take them again once it stands still."
+            )
+            return False
+        for rank in older:
+            why = "other ranks have finished collectives that it lacks, so it is an older dump"
+            self._found.skipped.append(Skipped(dumps.pop(rank).file, why))
+        return True
 
     def _telling_absences(self, dumps: Mapping[int, _Dump], world_size: int) -> list[int]:
         """Dumps are written to each node's own disk, so many missing ones were just not copied."""
@@ -153,20 +155,18 @@ class FlightDumps:
         return missing if len(missing) < len(dumps) else []
 
 
+def _traces(dumps: Mapping[int, _Dump]) -> dict[int, Trace]:
+    return {rank: dump.trace for rank, dump in dumps.items() if dump.trace}
+
+
 def _json(content: str) -> Trace:
     return summarize(json.loads(content))
 
 
-def _in_step(trace: Trace, fronts: Mapping[str, int | None]) -> bool:
-    """Counters that agree show a wrong clock, and not an old dump."""
-    return any(
-        each.completed and abs(each.completed - (fronts.get(each.group) or -2)) <= 1
-        for each in trace.standings
-    )
-
-
 def _positions(rank: int, file: str, standings: list[Standing]) -> Iterator[Position]:
     for each in standings:
+        if each.group is None and not each.waiting:
+            continue
         evidence = Evidence(file, None, each.quote, rank)
         position = Position(
             rank,

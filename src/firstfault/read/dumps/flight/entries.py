@@ -9,16 +9,12 @@ from functools import lru_cache
 from typing import Any
 
 from firstfault.model.facts import DEFAULT_GROUP, Collective
+from firstfault.model.operations import torch_name
 from firstfault.model.report import Frame
 
 Entry = Mapping[str, Any]
 
 BATCH = "coalesced"  # closes a batch, and alone carries the state of all its parts
-_SPELLINGS = {
-    "all_reduce_barrier": "barrier",
-    "all_gather_base": "all_gather_into_tensor",
-    "reduce_scatter_base": "reduce_scatter_tensor",
-}
 _PEERS = re.compile(r" (\d{1,7})(?:->|<-)(\d{1,7})$")
 _MOST_FRAMES = 200
 
@@ -46,6 +42,11 @@ def group_name(entry: Entry) -> str:
     return text(group if isinstance(group, str) else group[0])
 
 
+def has_shared_name(entry: Entry) -> bool:
+    """One local id stands for different groups on different ranks, but for the first."""
+    return "process_group" in entry or entry["pg_id"] == 0
+
+
 def seq(entry: Entry) -> int:
     return number(entry["collective_seq_id"] if "collective_seq_id" in entry else entry["seq_id"])
 
@@ -56,10 +57,7 @@ def op(entry: Entry) -> str:
 
 @lru_cache(maxsize=256)
 def _op(profiling_name: str) -> str:
-    name = profiling_name.rpartition(":")[2].partition(" ")[0].lstrip("_")
-    name = name.replace("allreduce", "all_reduce").replace("allgather", "all_gather")
-    name = name.replace("alltoall", "all_to_all")
-    return _SPELLINGS.get(name, name)
+    return torch_name(profiling_name.rpartition(":")[2].partition(" ")[0])
 
 
 def is_gloo(entry: Entry) -> bool:
@@ -83,7 +81,8 @@ def peer(entry: Entry) -> int | None:
 
 def collective(entry: Entry) -> Collective:
     name = op(entry)
-    if name == BATCH:
+    # An uneven all_gather or reduce_scatter is a batch of broadcasts or reduces "out of place".
+    if name == BATCH or name.endswith("_oop"):
         return Collective(seq(entry), None)
     return Collective(seq(entry), name, None if name == "barrier" else _size(entry))
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from firstfault.model.facts import Process
 from firstfault.read.dumps.flight.trace import MAX_RANK
+from firstfault.read.names import stated_rank
 
 _ENDINGS = re.compile(r"(?:\.(?:json|pkl|pickle|bin|dump|txt|gz|zst|bz2|xz))+$")
-_RANK = re.compile(r"(?i)(?<!local)(?<!local_)(?<!node)(?<!node_)rank[_.=-]?(\d{1,7})(?!\d)")
 _NUMBER = re.compile(r"\d{1,30}")
 _BESIDE_STEM = re.compile(
     r"(?:(?P<before>[A-Za-z][\w.-]*?)[_.-]?)??(?:nccl_|comm_lib_|fr_)?trace_(?:rank_?)?\d+"
@@ -31,8 +31,8 @@ def owners(paths: Sequence[str], world_size: int | None) -> list[Process]:
 
 
 def _stated(name: str) -> int | None:
-    found = _RANK.findall(name)
-    return int(found[-1]) if found and int(found[-1]) < MAX_RANK else None
+    rank = stated_rank(name)
+    return rank if rank is not None and rank < MAX_RANK else None
 
 
 def _by_position(stems: Sequence[str], bound: int) -> dict[str, int]:

@@ -19,10 +19,17 @@ DAMAGE = (LookupError, TypeError, ValueError, AttributeError)
 _RECENT = 12
 
 
+class Peer(NamedTuple):
+    """The other side of a send or receive."""
+
+    rank: int  # global
+    op: str
+
+
 class Standing(NamedTuple):
     """One rank in one group."""
 
-    group: str
+    group: str | None  # None: the dump has no name for it that other ranks share
     quote: str
     enqueued: int | None = None
     completed: int | None = None
@@ -31,7 +38,7 @@ class Standing(NamedTuple):
     frames: tuple[Frame, ...] = ()  # of the wait, or else of its last operation
     members: Sequence[int] | None = None
     hides_failure: bool = False  # Gloo retires an operation that raised like any other
-    peers: tuple[tuple[int, str], ...] = ()  # global rank and operation, of a wait in sends
+    peers: tuple[Peer, ...] = ()  # of a wait in sends and receives
 
 
 class Trace(NamedTuple):
@@ -40,6 +47,10 @@ class Trace(NamedTuple):
     span: tuple[float, float] | None  # when its first and last entries were made, in seconds
     recording: bool
     nccl_version: str | None
+
+    @property
+    def end(self) -> float:
+        return self.span[1] if self.span else 0
 
 
 def summarize(document: Any, whole: bool = True) -> Trace:
@@ -62,8 +73,12 @@ def summarize(document: Any, whole: bool = True) -> Trace:
     for name, counters in _counters(groups, members, status).items():
         if name not in standings:
             standings[name] = _from_counters(name, counters, members.get(name))
+        elif not entries.is_finished(groups[name][0]):
+            standings[name] = _with_lost_front(standings[name], counters)
     recording = bool(recorded or members or status)
-    if whole and recording and (recorded[0].get("record_id") == 0 if recorded else not status):
+    # After a reset of the recorder the ids start again, but the counters of all groups stay.
+    has_all = (not recorded or recorded[0].get("record_id") == 0) and len(status) <= len(groups)
+    if whole and recording and has_all:
         # Nothing has left the ring yet, so a group without an entry was never used.
         for name in {name or DEFAULT_GROUP for name in members} - standings.keys():
             quote = f"no entry of process_group={name}"
@@ -121,8 +136,11 @@ def _from_entries(name: str, own: list[Entry], members: Sequence[int] | None) ->
     standing = Standing(
         name, entries.quote(shown), frames=entries.frames(shown), members=members
     )._replace(hides_failure=gloo)
-    window = own[max(0, front - _RECENT) : front + _RECENT]
-    if not _counts_sends(window):
+    if not entries.has_shared_name(shown):
+        is_open = front < len(own)
+        return standing._replace(group=None, waiting=entries.collective(shown) if is_open else None)
+    if not _counts_sends(own):
+        window = own[max(0, front - _RECENT) : front + _RECENT]
         # Where a batch has several entries under one number, its closing entry stands.
         calls = {entries.seq(each): entries.collective(each) for each in _collectives(window)}
         last = entries.seq(own[-1])
@@ -140,15 +158,22 @@ def _from_entries(name: str, own: list[Entry], members: Sequence[int] | None) ->
 def _oldest_open(own: Sequence[Entry], gloo: bool) -> int:
     """The index of the entry that the rank waits in, or the length if there is none.
 
-    On a GPU a group's operations end in order, and the parts of a batch are never marked as
-    finished. Gloo's threads may finish a later operation before an earlier one.
+    On a GPU a group's collectives end in order, but each pair of ranks has a stream of its own
+    for sends, and the parts of a batch are never marked as finished. Gloo's threads may finish
+    any later operation before an earlier one.
     """
     front = len(own)
-    for index in range(len(own) - 1, -1, -1):
-        if not entries.is_finished(own[index]):
-            front = index
-        elif not gloo or front - index > _RECENT:
+    in_ended_batch = collectives_ended = False
+    for index in reversed(range(len(own))):
+        entry = own[index]
+        if not entries.is_finished(entry):
+            if not in_ended_batch and (not collectives_ended or entries.is_pairwise(entry)):
+                front = index
+        elif front - index > _RECENT:
             break
+        elif not gloo:
+            in_ended_batch = entries.op(entry).endswith(entries.BATCH)
+            collectives_ended |= not entries.is_pairwise(entry)
     return front
 
 
@@ -162,28 +187,35 @@ def _collectives(window: Sequence[Entry]) -> list[Entry]:
     return found
 
 
-def _counts_sends(window: Sequence[Entry]) -> bool:
+def _counts_sends(own: Sequence[Entry]) -> bool:
     """Some versions count sends with the collectives, so that ranks' numbers drift apart."""
+    if "is_p2p" not in own[0]:
+        return any(map(entries.is_pairwise, own))
     return any(
-        entries.is_pairwise(entry) and entries.seq(entry) != entries.seq(before)
-        for before, entry in pairwise(window)
-    ) or ("seq_id" in window[0] and any(map(entries.is_pairwise, window)))
+        entry["is_p2p"] and entries.seq(entry) != entries.seq(before)
+        for before, entry in pairwise(own)
+    )
 
 
-def _peers(
-    unfinished: Sequence[Entry], members: Sequence[int] | None
-) -> tuple[tuple[int, str], ...]:
+def _peers(unfinished: Sequence[Entry], members: Sequence[int] | None) -> tuple[Peer, ...]:
     """Whom the first unfinished send, receive or batch of them needs."""
-    sends = list(takewhile(lambda entry: entries.op(entry) in ("send", "recv"), unfinished))
+    sends = list(
+        takewhile(
+            lambda entry: entries.op(entry) in ("send", "recv") and not entries.is_finished(entry),
+            unfinished,
+        )
+    )
     following = unfinished[len(sends) : len(sends) + 1]
-    batched = any(entries.op(entry) == entries.BATCH for entry in following)
-    ops: dict[int, str] = {}
-    for entry in sends if batched else sends[:1]:
-        peer, op = entries.peer(entry), entries.op(entry)
+    if not any(entries.op(entry) == entries.BATCH for entry in following):
+        del sends[1:]
+    peers = set()
+    for entry in sends:
+        peer = entries.peer(entry)
         if not members or peer is None or peer >= len(members):
             return ()
-        ops[members[peer]] = op if ops.get(members[peer], op) == op else "batch_isend_irecv"
-    return tuple(sorted(ops.items()))
+        # Any part of a batch may have ended, so it does not say which way the data is stuck.
+        peers.add(Peer(members[peer], "batch_isend_irecv" if sends[1:] else entries.op(entry)))
+    return tuple(sorted(peers))
 
 
 def _counters(
@@ -200,6 +232,16 @@ def _counters(
         # The counters hold the number of the last work, which may be that of a send.
         and not any(map(entries.is_pairwise, groups.get(name, [])[-_RECENT:]))
     }
+
+
+def _with_lost_front(standing: Standing, counters: Any) -> Standing:
+    """A CPU that runs ahead can push the stuck collective out of a small ring."""
+    completed = max(0, number(counters["last_completed_collective"]))
+    if standing.completed is None or not standing.waiting or completed >= standing.completed:
+        return standing
+    return standing._replace(
+        completed=completed, waiting=Collective(completed + 1, None), frames=()
+    )
 
 
 def _from_counters(name: str, counters: Any, members: Sequence[int] | None) -> Standing:

@@ -86,6 +86,7 @@ def serve() -> None:
             trace, skims = _attempt(data, skim=False), False
         pickle.dump(trace, sink)
         sink.flush()
+        _set_alarm(0)  # the parent may take long over a log between two dumps
 
 
 def _attempt(data: bytes, skim: bool) -> Trace | None:
@@ -99,12 +100,17 @@ def _attempt(data: bytes, skim: bool) -> Trace | None:
         return None
 
 
+def _set_alarm(seconds: int) -> None:
+    if sys.platform != "win32":
+        signal.alarm(seconds)
+
+
 def _confine(size: int) -> None:
     if sys.platform == "win32":
         return
     import resource
 
-    signal.alarm(_SECONDS)
+    _set_alarm(_SECONDS)
     _, hard = resource.getrlimit(resource.RLIMIT_DATA)
     with contextlib.suppress(ValueError, OSError):  # a lower limit is in force already
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_FLOOR + _MEMORY_PER_BYTE * size, hard))

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Mapping
 
 from firstfault.model.facts import Collective, Observations, Position, Process, Record, Snapshot
+from firstfault.model.operations import torch_name
 from firstfault.model.report import QUOTE_LIMIT, Evidence, Skipped
 from firstfault.read.dumps.ras.reports import Communicator, Member, Report, parse_reports
 
@@ -154,4 +154,4 @@ class _Reading:
 
 def _torch_name(op: str) -> str | None:
     """Before 2.26 NCCL counts all operations together, as "collective"."""
-    return None if op == "collective" else re.sub(r"(?<=.)([A-Z])", r"_\1", op).lower()
+    return None if op == "collective" else torch_name(op)
