@@ -69,8 +69,7 @@ def test_the_reasoning_has_no_patterns_and_does_no_io():
 
 
 def test_the_reasoning_names_no_cause():
-    causes = load()
-    ids = causes.keys() - {cause.kind for cause in causes.values()}
+    ids = load().keys()
     for path in FILES:
         if part_of(path) == "reason":
             tree = ast.parse(path.read_text(encoding="utf-8"))

@@ -109,3 +109,14 @@ def test_a_retry_on_several_nodes_with_no_banner(tmp_path):
         traceback(0, "KeyError: 1"), *nodes(4000, 4), traceback(0, "KeyError: 2"), *nodes(5000, 4)
     )
     assert quotes(explain(tmp_path, log)) == ["KeyError: 1", "KeyError: 2"]
+
+
+def test_standard_output_joined_after_standard_error_is_no_new_launch(tmp_path):
+    found = explain(tmp_path, launch("KeyError: 1") + text(steps(5000)))
+    assert (found.cause.title, found.attempts) == ("KeyError: 1", ())
+
+
+def test_a_library_that_starts_up_again_shows_a_new_launch(tmp_path):
+    start = "NCCL version 2.21.5+cuda12.4"
+    found = explain(tmp_path, launch("KeyError: 1", start=lambda: start) + text(start, steps(40)))
+    assert [attempt.outcome for attempt in found.attempts] == ["failed", "no-failure"]

@@ -52,6 +52,7 @@ class Record(NamedTuple):
     uncaught: bool = False  # known to have ended its process
     time: float | None = None  # seconds since the epoch, on the printer's own clock
     stamp: str | None = None  # that time as it was printed
+    uptime: int | None = None  # seconds since boot, in the kernel's own log
     quiet: float | None = None  # seconds since the job last printed, where a scheduler ends it
     exit_code: int | None = None  # set when this reports the exit of `process`; -N for signal N
     reporter: int | None = None  # tells apart the launchers that share a file

@@ -72,6 +72,7 @@ class Log:
     clues: list[Clue] = field(default_factory=list)
     launch: LaunchId | None = None
     size: int = 0
+    starts_midway: bool = False  # inside a stack, as the output of `tail` often does
     work: int = 0  # as `Record.work`, at the end of the file
     last_line: Evidence | None = None
     first_time: float | None = None

@@ -155,6 +155,11 @@ def _stopped_from_outside(suspects: Suspects) -> Choice | None:
     first = stops[0]
     if suspects.first_timeouts.before(first):
         return None  # it only ended a job that was already dead
+    for warning in suspects.warnings:
+        is_just_before = precedes(warning, first) and not story.has_work_after(warning)
+        if first.cause.id in warning.cause.refines and is_just_before:
+            text = "The signal that ended the job is how this library gives up."
+            return Choice(warning, "likely", Inference("signalled-itself", text), explains=first)
     # A reason such as a time limit says more than the signal that carries it out.
     reason = next((each for each in stops if each.cause.kind not in kinds.STOPS), None)
     if reason is None and first.cause.kind == kinds.TERMINATE:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from firstfault.model.logs import Event
 
 _CLOCKS_AGREE_WITHIN = 5  # seconds
 _SAME_CLOCK_WITHIN = 180 * 86400  # log stamps have no year, and a probe's have one
+_ANOTHER_DAY = 86400  # more than the zones of two clocks differ by
 _YEAR = 366 * 86400  # as the reader's clock counts it
 
 
@@ -25,6 +26,22 @@ def span(times: Collection[float]) -> float:
     latest = max(times)
     dated = [time + _YEAR if latest - time > _SAME_CLOCK_WITHIN else time for time in times]
     return max(dated) - min(dated)
+
+
+def old_news(events: Sequence[Event], deaths: Iterable[Event]) -> Iterator[Event]:
+    """Those of another day than the job's failure or, where that has no time, than the last one."""
+    if not events:
+        return
+    failed_at = next((each.record.time for each in deaths if each.record.time), None)
+    last = {each.record.file: each.record for each in events}
+    for event in events:
+        record, latest = event.record, last[event.record.file]
+        if record.time and (now := failed_at or latest.time):
+            gap = abs(now - record.time)
+            if _ANOTHER_DAY < gap < _YEAR - _ANOTHER_DAY:
+                yield event
+        elif record.uptime and latest.uptime and latest.uptime - record.uptime > _ANOTHER_DAY:
+            yield event
 
 
 class Earliest:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from firstfault.model import kinds
@@ -13,6 +13,7 @@ from firstfault.model.logs import Event
 from firstfault.model.ranks import name_ranks
 from firstfault.model.report import Inference
 from firstfault.reason.first_fault import Choice
+from firstfault.reason.order import Earliest
 from firstfault.reason.roles import is_death, is_exit, is_scheduler_verdict, signature
 from firstfault.reason.roster import short
 from firstfault.reason.story import Story
@@ -63,14 +64,19 @@ def _ranks(
         return _struck_by(story, chosen, same)
     if chosen.cause.category == "external" and not is_exit(chosen):
         return set(absent), _by_silence(absent)
-    if chosen.cause.role != "fault" or is_launcher(chosen.record.frames):
+    if is_launcher(chosen.record.frames):
         return set(), None
+    if chosen.cause.role != "fault":
+        return _failed_alone(story, same)
+    if chosen.cause.kind == kinds.ABORT and is_exit(chosen) and story.is_only_the_end:
+        return set(), None  # a watchdog aborts the victims, and its words would be above the cut
     if chosen.cause.category == "desync":
         return _odd_ones(same)
     if choice.explains and chosen.record.process.rank is None:
         death = choice.explains
         same = [each for each in story.events if signature(each) == signature(death)] or same
-    named = {each.record.process.rank for each in same if each.record.process.rank is not None}
+    vaguer = (each for each in story.events if _is_vaguer_account(each, chosen))
+    named = _ranks_of(same) or _ranks_of(vaguer)
     nameless = [each for each in same if each.record.process.rank is None]
     if named:
         return named, None
@@ -78,6 +84,34 @@ def _ranks(
         text = "Only the rank that hosts the store, rank 0, opens that port."
         return {0}, Inference("store-host", text)
     return _by_elimination(story, nameless) or (set(absent), _by_silence(absent))
+
+
+def _is_vaguer_account(event: Event, chosen: Event) -> bool:
+    """A kernel's own assertion has no label, but the exception that it leads to has."""
+    is_broader = event.cause.generic and event.cause.category == chosen.cause.category
+    return event.cause.id in chosen.cause.refines or (is_broader and not chosen.record.exception)
+
+
+def _ranks_of(events: Iterable[Event]) -> set[int]:
+    return {rank for each in events if (rank := each.record.process.rank) is not None}
+
+
+def _failed_alone(story: Story, symptoms: Sequence[Event]) -> tuple[set[int], Inference | None]:
+    """A symptom gives no cause, but it shows the place when all the others outlived its rank."""
+    chosen, ranks = symptoms[0], _ranks_of(symptoms)
+    others = story.roster.everyone() - ranks
+    if chosen.cause.kind == kinds.OPAQUE and 0 < len(ranks) < len(others):
+        timeouts = story.of_kind(kinds.TIMEOUT)
+        if _ranks_of(timeouts) == others and not Earliest(timeouts).before(chosen):
+            text = f"Every other rank timed out after {name_ranks(ranks)} had reported this."
+            return ranks, Inference("failed-before-the-waits", text)
+    # A victim's own error may be in another file, unless this one holds the job's output.
+    is_own_exit = chosen.cause.kind == kinds.EXIT and chosen.record.first and story.has_worked
+    alive = _ranks_of(story.of_kind(kinds.CLEANUP))
+    if is_own_exit and len(ranks) == 1 and others and others <= alive:
+        text = f"Every other rank was alive when {name_ranks(ranks)} exited."
+        return ranks, Inference("exited-alone", text)
+    return set(), None
 
 
 def _odd_ones(reports: Sequence[Event]) -> tuple[set[int], Inference | None]:
@@ -96,8 +130,7 @@ def _struck_by(
 ) -> tuple[set[int], Inference | None]:
     if verdict.cause.scope == "host":
         killed = [each for each in story.of_kind(kinds.KILL) if not story.was_doomed(each)]
-        ranks = {each.record.process.rank for each in (*killed, *same)}
-        return {rank for rank in ranks if rank is not None}, None
+        return _ranks_of([*killed, *same]), None
     hosts = {each.values["host"] for each in same if "host" in each.values}
     return story.roster.ranks_on(hosts), None
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from bisect import bisect
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 
 from firstfault.model import kinds
 from firstfault.model.logs import Event, Log
@@ -17,7 +19,7 @@ _NODES_START_WITHIN = 10  # seconds
 
 def restarts_in(log: Log, events: list[Event]) -> Iterator[tuple[int, int]]:
     """Where each new attempt begins, as `Record.order`, and the work done by then."""
-    so_far = _Attempt()
+    so_far = _Attempt(_start_ups(log))
     last_news = max((each.record.order for each in events if _is_news(each)), default=-1)
     for event in events:
         record = event.record
@@ -26,13 +28,22 @@ def restarts_in(log: Log, events: list[Event]) -> Iterator[tuple[int, int]]:
             is_trailing = is_trailing and log.size - record.order < _BANNER_BYTES
             if not is_trailing and so_far.is_over_at(event):
                 yield record.order, record.work
-                so_far = _Attempt()
+                so_far = _Attempt(so_far.start_ups)
         elif so_far.ending and (last := so_far.last_before(event)):
             yield last.record.order + 1, last.record.work
             so_far = so_far.rest_after(last)
         so_far.add(event)
     if so_far.ending and so_far.went_on(log.size, log.work, log.last_time):
         yield so_far.ending.record.order + 1, so_far.ending.record.work
+
+
+def _start_ups(log: Log) -> Collection[list[int]]:
+    """For each fact that a library states as it starts, the places where it does."""
+    places: dict[object, list[int]] = defaultdict(list)
+    for clue in log.clues:
+        if clue.version or clue.interface or clue.local_size:
+            places[clue.version, clue.interface, clue.local_size].append(clue.order)
+    return places.values()
 
 
 def _is_news(event: Event) -> bool:
@@ -42,7 +53,8 @@ def _is_news(event: Event) -> bool:
 class _Attempt:
     """What has been seen since the last cut."""
 
-    def __init__(self) -> None:
+    def __init__(self, start_ups: Collection[list[int]]) -> None:
+        self.start_ups = start_ups
         self.events: list[Event] = []
         self.banner: Event | None = None
         self.banners: set[tuple[object, ...]] = set()
@@ -132,10 +144,21 @@ class _Attempt:
             return ending.process.local_rank is not None or order - ending.order > _BUFFERED_BYTES
         if time and self.time and time != self.time:
             return time - self.time > (0 if self.has_finished else _BUFFERED_SECONDS)
-        return order - ending.order > _BUFFERED_BYTES
+        if self._started_again(ending.order, order):
+            return True
+        # The same launcher would print its banner again. This is `cat job.err job.out`.
+        is_other_stream = self.banner is not None and self.is_summed_up
+        return order - ending.order > _BUFFERED_BYTES and not is_other_stream
+
+    def _started_again(self, ending: int, until: int) -> bool:
+        """Whether a line that is printed once, at start-up, stands on both sides of the ending."""
+        return any(
+            orders[0] < ending and bisect(orders, ending) < bisect(orders, until)
+            for orders in self.start_ups
+        )
 
     def rest_after(self, last: Event) -> _Attempt:
-        rest = _Attempt()
+        rest = _Attempt(self.start_ups)
         for event in self.events:
             if event.record.order > last.record.order:
                 rest.add(event)

@@ -7,18 +7,13 @@ from collections.abc import Iterable, Iterator
 from firstfault.model import kinds
 from firstfault.model.facts import DEFAULT_GROUP, Collective, Position, Snapshot
 from firstfault.model.logs import Event
+from firstfault.model.operations import torch_name
 from firstfault.model.report import Evidence
 from firstfault.reason.order import Earliest
 from firstfault.reason.roles import is_death
 from firstfault.reason.story import Story
 from firstfault.reason.waits import Standoff, judge_waits
 from firstfault.reason.waits.operations import INIT, op_in
-
-_OPERATIONS = {
-    "allreduce": "all_reduce",
-    "allgather": "all_gather",
-    "alltoall": "all_to_all",
-}
 
 
 def find_standoff(story: Story) -> Standoff | None:
@@ -59,20 +54,24 @@ def _positions(story: Story) -> Iterator[Position]:
         if rank is None:
             continue
         evidence = event.evidence()
+        in_group = int(values["group_rank"]) if "group_rank" in values else None
         if event.cause.kind == kinds.COUNTERS:
             enqueued, completed = (
                 max(0, int(values[name])) if name in values else None
                 for name in ("enqueued", "completed")
             )
-            yield Position(rank, values.get("group"), None, evidence, enqueued, completed)
+            yield Position(
+                rank, values.get("group"), None, evidence, enqueued, completed, group_rank=in_group
+            )
         elif event.cause.kind == kinds.JOIN_TIMEOUT:
             waiting = Collective(None, op_in(frames) or (None if frames else INIT))
             yield Position(rank, None, waiting, evidence, frames=frames)
         elif event.cause.kind == kinds.TIMEOUT or not timeouts or (is_death(event) and frames):
             seq = int(values["seq"]) if "seq" in values else None
-            waiting = Collective(seq, _operation(values.get("op")), values.get("size"))
+            op = torch_name(values["op"]) if "op" in values else None
+            waiting = Collective(seq, op, values.get("size"))
             group = DEFAULT_GROUP if "absent" in values else None
-            yield Position(rank, group, waiting, evidence, frames=frames)
+            yield Position(rank, group, waiting, evidence, frames=frames, group_rank=in_group)
 
 
 def _aborted_after_timeouts(story: Story, reported: set[int]) -> list[Position]:
@@ -85,15 +84,6 @@ def _aborted_after_timeouts(story: Story, reported: set[int]) -> list[Position]:
         and rank not in reported
         and timeouts.before(event)
     ]
-
-
-def _operation(name: str | None) -> str | None:
-    """The watchdog's `_ALLGATHER_BASE` as torch.distributed spells it."""
-    if name is None:
-        return None
-    name = name.lower().strip("_").removesuffix("_base")
-    first, joint, rest = name.partition("_")
-    return _OPERATIONS.get(first, first) + joint + rest
 
 
 def _named_absent(story: Story) -> set[int]:
@@ -129,7 +119,7 @@ def _silent(story: Story, everyone: set[int], waiters: set[int]) -> set[int]:
     quiet = everyone - waiters - noisy
     if not story.of_kind(kinds.TIMEOUT, kinds.JOIN_TIMEOUT):
         return _vanished(story, quiet)
-    seen = quiet & story.roster.ranks
+    seen = set() if story.is_only_the_end else quiet & story.roster.ranks
     # A rank that never shows may be on a node whose output is missing, or cut from a paste.
     return quiet if story.is_whole or len(waiters) >= 2 * len(quiet) else seen
 

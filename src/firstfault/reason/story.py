@@ -10,7 +10,8 @@ from firstfault.model.facts import Observations, Process
 from firstfault.model.frames import is_launcher
 from firstfault.model.logs import Clue, Event
 from firstfault.reason.attempts import Section
-from firstfault.reason.roles import is_ending, is_exit
+from firstfault.reason.order import old_news
+from firstfault.reason.roles import is_death, is_ending, is_exit
 from firstfault.reason.roster import Roster
 from firstfault.reason.survival import Survival
 
@@ -30,8 +31,9 @@ class Story:
         self._trusts_group_ranks = _group_ranks_are_global(sections)
         for section in sections:
             self._sort(section)
-        self._has_worked = any(self._last_work.values())
+        self.has_worked = any(self._last_work.values())
         self._set_aside_caught_elsewhere()
+        self._set_aside_old_news()
         self.by_kind: dict[str | None, list[Event]] = defaultdict(list)
         for event in self.events:
             self.by_kind[event.cause.kind].append(event)
@@ -61,6 +63,18 @@ class Story:
         for event in events:
             was_caught = is_finished or event.record.exception in _FAILED_IMPORTS
             (self.survived if was_caught and self.is_undated(event) else self.events).append(event)
+
+    def _set_aside_old_news(self) -> None:
+        """A node's own log reaches back over many jobs."""
+        aside = [
+            each
+            for each in self.events
+            if each.cause.role == "fault"
+            and not (is_death(each) or each.record.exception)
+            and not (self._last_work[each.record.file] or each.record.file in self.endings)
+        ]
+        if old := set(map(id, old_news(aside, filter(is_death, self.events)))):
+            self.events = [each for each in self.events if id(each) not in old]
 
     def _owned(self, event: Event) -> Event:
         record, values = event.record, event.values
@@ -99,7 +113,7 @@ class Story:
         is_open = (
             record.exception is not None and not record.uncaught and event.cause.role == "fault"
         )
-        return is_open and self._has_worked and not self._last_work[record.file]
+        return is_open and self.has_worked and not self._last_work[record.file]
 
     def is_late(self, event: Event) -> bool:
         """Whether it came after the teardown had begun."""
@@ -109,10 +123,21 @@ class Story:
     @property
     def is_whole(self) -> bool:
         """Whether the input holds the output of every rank, from the launch to the teardown."""
-        launched = any(
-            each.cause.kind == kinds.LAUNCH for part in self.sections for each in part.events
+        return self._shows_launch() and bool(self.endings) and self.roster.is_all_on_one_node
+
+    @property
+    def is_only_the_end(self) -> bool:
+        """Whether the input begins amid the failure, so that its first reports are cut off."""
+        if self.has_worked or self._shows_launch():
+            return False
+        starts_midway = any(each.start == 0 and each.log.starts_midway for each in self.sections)
+        return starts_midway or all(
+            is_ending(each.events[0]) for each in self.sections if each.events
         )
-        return launched and bool(self.endings) and self.roster.is_all_on_one_node
+
+    def _shows_launch(self) -> bool:
+        events = (event for section in self.sections for event in section.events)
+        return any(event.cause.kind == kinds.LAUNCH for event in events)
 
     def clues(self) -> list[Clue]:
         return [clue for section in self.sections for clue in section.clues]

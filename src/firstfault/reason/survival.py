@@ -30,6 +30,7 @@ class Survival:
         self.ending = next(endings, None)
         self.last_work = self.ending.record.work if self.ending else section.work
         self._routine: set[object] = set()
+        self._quotes_tracebacks = False  # it has outlived one that looked uncaught: a child's
         self.finishes = [event for event in said_done if not self._is_followed_by_work(event)]
         is_clean = (
             self.finishes
@@ -52,6 +53,7 @@ class Survival:
             return False
         if self._is_followed_by_work(event):
             self._routine.add(signature(event))
+            self._quotes_tracebacks |= is_death(event)
             return True
         if is_death(event):
             return False
@@ -75,7 +77,8 @@ class Survival:
         return is_uncaught and self._section.end - record.order < _BUFFER
 
     def _is_followed_by_work(self, event: Event) -> bool:
-        trailing = _TRAILING_WORK_AFTER_DEATH if is_death(event) else _TRAILING_WORK
+        may_have_died = is_death(event) and (self.ending or not self._quotes_tracebacks)
+        trailing = _TRAILING_WORK_AFTER_DEATH if may_have_died else _TRAILING_WORK
         return self.last_work - event.record.work > self._trailing + trailing
 
     def _is_followed_by_finish(self, event: Event) -> bool:

@@ -60,11 +60,17 @@ class Suspects:
         wholesale = [each for each in story.of_kind(kinds.FORCE_KILL) if "pid" not in each.values]
         orders = Earliest([*story.of_kind(kinds.CANCEL), *filter(is_death, self.stops), *wholesale])
         exits = Earliest(story.exits)
+        firsts = {each.record.file: each for each in story.exits if each.record.first}
 
         def was_sent_in_teardown(event: Event) -> bool:
             if self.killed_by_watcher or story.was_doomed(event):
                 return True
-            earlier = None if event.record.first else exits.before(event)
+            if event.record.first:
+                return False
+            earlier = exits.before(event)
+            if event.cause.kind == kinds.TERMINATE:
+                # A summary lists the first exit last, after those that its launcher brought about.
+                earlier = firsts.get(event.record.file, earlier)
             return earlier is not None and earlier.cause.kind != event.cause.kind
 
         return [

@@ -91,8 +91,8 @@ class _Judge:
     def _from_standoff(self, standoff: Standoff, choice: Choice | None) -> Diagnosis:
         story, kind, ranks = self.story, standoff.kind, standoff.ranks
         is_lost = choice is not None and choice.event.cause.kind == kinds.PEER_LOST
-        if is_lost and kind == "rank-never-arrived" and not story.observations.snapshots:
-            kind = "rank-vanished"
+        if is_lost and kind == kinds.RANK_NEVER_ARRIVED and not story.observations.snapshots:
+            kind = kinds.RANK_VANISHED
         exits = [each for each in story.of_kind(kinds.EXIT) if each.record.process.rank in ranks]
         words = [*(each.evidence() for each in exits[:1]), *last_words(story, ranks)[:1]]
         evidence = [*standoff.evidence[:1], *words, *standoff.evidence[1:]]

@@ -6,6 +6,7 @@ import re
 from datetime import datetime, timezone
 from functools import lru_cache
 
+MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 STAMP = re.compile(
     r"(?P<year>20\d\d)[-/](\d\d)[-/](\d\d)[ T_-](\d\d):(\d\d):(\d\d)"
     r"|(?<![\d.:-])(?P<none>)(\d\d?)(\d\d) (\d\d):(\d\d):(\d\d)"
@@ -16,6 +17,8 @@ _YEAR = 2000
 
 @lru_cache(maxsize=4096)
 def seconds(stamp: str) -> float | None:
+    if stamp[:3] in MONTHS:  # syslog's "Sep  5 00:33:33", as torch would write it
+        stamp = f"{MONTHS.index(stamp[:3]) + 1}{stamp[4:6].replace(' ', '0')}{stamp[6:]}"
     found = STAMP.search(stamp)
     if found is None:
         return None

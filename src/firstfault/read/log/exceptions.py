@@ -21,7 +21,7 @@ _ANY_NAME = re.compile(
 _NAME_AMID_PIECES = re.compile(r"[A-Z][A-Za-z]{1,60}?(?:Error|Interrupt)(?![a-z]*[(.,)\]])")
 _WHAT = re.compile(r"\s*what\(\):")
 _NOT_A_MESSAGE = re.compile(
-    r"frame #\d|Exception raised from |[=*-]{20}|.{0,200}(?:\d%\||NCCL (?:INFO|WARN))|wandb: "
+    r"frame #\d|Exception raised from |[=*-]{20}|.{0,200}(?:\d%\||NCCL (?:INFO|WARN))|wandb:"
     r"|\[?\d\d(?:\d\d-\d\d-\d\d[ T]\d\d)?:\d\d:\d\d"
     r"|srun: |slurmstepd|\S+\.py:\d+: \w*Warning|terminate called|Killing subprocess"
 )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from firstfault.model.facts import Process
 from firstfault.model.logs import Clue, Log
 from firstfault.model.report import QUOTE_LIMIT, Evidence
@@ -14,7 +16,11 @@ _MOST_SPEAKERS = 200_000
 _HEAD_BYTES, _TAIL_BYTES = 16384, 8192
 # Lines. Among many files, each holds one process, so its last few are enough.
 _SAMPLE_BEFORE_WAIT, _SAMPLE, _SAMPLE_AMONG_MANY = 400, 64, 2
+_LABELS_OF_A_HOST = 8
 _NOBODY = Process()
+_INSIDE_STACK = re.compile(
+    rb'\s*[^\n]{0,60}?(?:frame #\d|Exception raised from |what\(\):|terminate called|  File ")'
+)
 
 
 class Listener:
@@ -64,6 +70,7 @@ class Listener:
         if self._among_many:
             return
         head = spot.chunk[:_HEAD_BYTES]
+        self._log.starts_midway = _INSIDE_STACK.match(head) is not None
         if stamp := clock.STAMP.search(head.decode(errors="replace")):
             self._log.first_time = clock.seconds(stamp[0])
         if b"ank" in head or b"ANK" in head:
@@ -81,7 +88,11 @@ class Listener:
         """Hear the lines before `end`, and with `keep_words`, keep each process's last one."""
         spoken: set[Process] = set()
         most = _SAMPLE_AMONG_MANY if self._among_many else most
-        for start, line in ordinary.lines_backward(spot.chunk, end, most):
+        lines = list(ordinary.lines_backward(spot.chunk, end, most))
+        hosts = [line.process.host for _, line in lines]
+        for start, line in lines:
+            if _is_stray_label(line, hosts):
+                line = line._replace(process=_NOBODY)
             line = self.owned(line)
             process, world = ordinary.speaker(line)
             order = spot.offset + start
@@ -91,3 +102,11 @@ class Listener:
                 text = line.text.strip()[:QUOTE_LIMIT]
                 words = Evidence(self._log.name, spot.line_at(start), text, process.rank)
                 self._log.clues.append(Clue(order, process, last_words=words))
+
+
+def _is_stray_label(line: Line, hosts: list[str | None]) -> bool:
+    """pdsh puts a host's name on all its lines. On a few, it is a word such as `top5:`."""
+    host = line.process.host
+    if host is None or line.label or line.process != Process(host=host):
+        return False
+    return hosts.count(host) < min(_LABELS_OF_A_HOST, hosts.count(None))

@@ -24,6 +24,7 @@ _WORK = {
     b"epoch": rb"epoch" + _NUMBERED,
     b"batch": rb"batch(?:" + _NUMBERED + rb"|/s|(?<=s/batch))",
     b"update": rb"update" + _NUMBERED,
+    b'"post ': rb'"post [^\r\n"]{1,200}" 200',  # a server answers; its health checks prove less
 }
 _FINDERS = [(word, re.compile(pattern).findall) for word, pattern in _WORK.items()]
 _DENSE = 400  # bytes to a line of progress, past which no other word can add much

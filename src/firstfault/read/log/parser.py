@@ -11,6 +11,7 @@ from firstfault.read.log import clock, clues, exits, ordinary, tracebacks
 from firstfault.read.log.caps import Caps
 from firstfault.read.log.listener import Listener
 from firstfault.read.log.prefixes import Line, messages
+from firstfault.read.log.reporters import announcer, reporter
 from firstfault.read.log.spot import Spot
 
 # Signs of an error that is neither an exception nor in the catalogue.
@@ -90,6 +91,7 @@ class Parser:
                 line.process,
                 time=clock.seconds(line.stamp) if line.stamp else None,
                 stamp=line.stamp,
+                uptime=int(line.uptime) if line.uptime else None,
                 reporter=int(line.reporter) if line.reporter else None,
                 alarm=alarm,
                 order=order,
@@ -106,6 +108,8 @@ class Parser:
             return
         may_be_raised = self._tracebacks.hungry or not literals.isdisjoint(_TRACEBACKS)
         if may_be_raised and self._tracebacks.feed(line, record, self._exits.quoted_process(line)):
+            if line.process.rank is None and tracebacks.HEADER_LITERAL in line.text:
+                self._tracebacks.credit(line, announcer(spot.chunk, spot.start))
             return
         text = line.text.strip()
         alarm = (
@@ -115,6 +119,9 @@ class Parser:
         )
         if text and (alarm or any(word in text for word in literals & self._vocabulary.messages)):
             found = record(text, alarm)
+            if alarm and line.process.rank is None:
+                rank = reporter(line, spot.chunk[spot.start : spot.end])
+                found = found._replace(process=line.process._replace(rank=rank))
             log.records.append(_with_own_time(found, spot) if _CANCEL in text else found)
             if line.level:
                 self._tracebacks.close_speaker(line)

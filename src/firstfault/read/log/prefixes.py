@@ -6,11 +6,12 @@ import re
 from typing import NamedTuple
 
 from firstfault.model.facts import Process
+from firstfault.read.log.clock import MONTHS
 
 _LEVEL = r"(?:DEBUG|INFO|WARN(?:ING)?|ERROR|CRITICAL|FATAL)"
 _DATE = r"\d{4}[-/]\d\d[-/]\d\d[ T_-]\d\d:\d\d:\d\d(?:[.,:]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?"
 _HOST = r"[A-Za-z0-9][\w.-]{0,80}"
-_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
+_SYSLOG_DATE = rf"(?:{'|'.join(MONTHS)}) [ \d]\d \d\d:\d\d:\d\d"
 _STRUCTURE = r"\[rank\d|\[20\d\d-|Traceback \(|  File \"|\[?[EWI]\d{3,4} \d"
 
 # A group's name says what it holds; a trailing `_n` only keeps the names apart.
@@ -43,13 +44,14 @@ _LOGGERS = (
     rf"torch\.distributed[\w.]*: \[(?P<level_8>{_LEVEL})\]",  # torch 2.1 and 2.2
     r"\[\d\d:\d\d:\d\d(?:\.\d+)?\]",
     r"\d+\.\ds(?:\t| +)\d+(?:\t|(?= |$))",  # Kaggle
-    r"\[ *\d+\.\d{6}\]",  # dmesg
-    rf"\[\w{{3}} {_MONTH} [ \d]\d \d\d:\d\d:\d\d \d{{4}}\]",  # dmesg -T
-    rf"{_MONTH} [ \d]\d \d\d:\d\d:\d\d(?:\.\d+)? (?P<host_6>{_HOST}) [\w.@/-]+(?:\[\d+\])?:",
+    r"\[ *(?P<uptime>\d{1,10})\.\d{6}\]",  # dmesg
+    rf"\[\w{{3}} (?P<stamp_8>{_SYSLOG_DATE}) \d{{4}}\]",  # dmesg -T
+    rf"(?P<stamp_9>{_SYSLOG_DATE})(?:\.\d+)? (?P<host_6>{_HOST}) [\w.@/-]+(?:\[\d+\])?:",
 )
 _OUTERMOST = (
     r" {0,6}(?P<task_2>\d{1,6}):(?= |$)",  # srun -l
     # pdsh. Without a digit, a host's name cannot be told from `wandb:` but by what follows.
+    r"(?!\S+ (?:fatal )?(?:error|warning): )"  # a tool's own name, such as collect2
     r"(?!slurmstepd|python|\S*(?:Error|error|Exception|Warning|\.py|\.cc|\.cpp|\.so|\.sh)[\w.]*:)"
     rf"(?P<host_7>(?=[\w.-]*\d){_HOST}|localhost|(?!std){_HOST}(?=: (?:{_STRUCTURE}))):(?= |$)",
     r"(?P<name_2>[\w.-]{1,60}-\d+) +\|",  # docker compose
@@ -82,6 +84,7 @@ class Line(NamedTuple):
     hooked: bool  # behind `[rankN]: `, which torch's hook for uncaught exceptions writes
     label: str | None  # "pod" or "mpi", where such a label says what runs the job
     reporter: str | None  # the pid or thread in a launcher's prefix
+    uptime: str | None  # the kernel's seconds since boot
 
 
 def messages(raw: str) -> list[Line]:
@@ -170,6 +173,7 @@ def _peel(raw: str, outer: Line | None) -> Line:
         hooked,
         "pod" if "pod" in found else "mpi" if "mpi" in found else None,
         get("reporter"),
+        get("uptime"),
     )
 
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterable, Iterator
 
 from firstfault.model.logs import Log, Vocabulary
-from firstfault.model.report import Skipped
 from firstfault.read import names
 from firstfault.read.log import ordinary, tracebacks
 from firstfault.read.log.folding import Folder
+from firstfault.read.log.inserts import Inserts
 from firstfault.read.log.parser import LITERALS, Parser
 from firstfault.read.log.scan import Hits, Scanner, count_lines
 from firstfault.read.log.spot import Spot
@@ -17,7 +16,6 @@ from firstfault.read.sources.lines import FILLER
 
 MOST_RECORDS, _RECORDS_FOR_ANY_FILE = 120_000, 400  # over all files; and then for each
 _REACH = 8192  # how much of an overlong line is read on each side of a hit
-_MOST_INSERTS = 8
 _HEADER = tracebacks.HEADER_LITERAL.encode()
 
 
@@ -44,20 +42,14 @@ class LogReader:
         self._has_rank_files |= owner.rank is not None
         parser = Parser(Log(name, launch=launch), owner, self.vocabulary, among_many, most_records)
         walk = _Walk(parser, self.vocabulary)
-        inserts: deque[tuple[int, bytes]] = deque(maxlen=_MOST_INSERTS)
-        overflows = False
-        scanned = self._scanner.scan(chunks, self.jobs)
-        for chunk, hits, is_last in _with_last_marked(scanned):
-            if not self.markers.isdisjoint([literal for _, literal in hits]):
-                overflows |= len(inserts) == _MOST_INSERTS
-                inserts.append((walk.line, chunk))
+        inserts = Inserts()
+        for chunk, hits, is_last in _with_last_marked(self._scanner.scan(chunks, self.jobs)):
+            has_marker = not self.markers.isdisjoint([literal for _, literal in hits])
+            inserts.offer(chunk, walk.offset, walk.line, has_marker)
             walk.read(chunk, hits, is_last)
         log = parser.finish()
         self._records += len(log.records)
-        log.inserts = list(inserts)
-        if overflows:
-            why = f"only the last {_MOST_INSERTS} MB that hold any were read"
-            log.skipped.append(Skipped(f"the earlier dumps inside {name}", why))
+        inserts.add_to(log)
         return log
 
 
@@ -80,13 +72,13 @@ class _Walk:
         self._parser = parser
         self._launches = vocabulary.launches
         self._folder = Folder()
-        self._offset = 0
+        self.offset = 0
         self.line = 1
 
     def read(self, chunk: bytes, hits: Hits, is_last: bool) -> None:
         parser = self._parser
-        spot = Spot(chunk, self._offset, self.line)
-        if self._offset == 0:
+        spot = Spot(chunk, self.offset, self.line)
+        if self.offset == 0:
             parser.read_head(spot)
         if hits or parser.hungry:
             self._walk(spot, hits, may_fold=not is_last)
@@ -95,7 +87,7 @@ class _Walk:
             parser.read_tail(spot)
         else:
             self.line += count_lines(chunk)
-        self._offset += len(chunk)
+        self.offset += len(chunk)
 
     def _walk(self, spot: Spot, hits: Hits, may_fold: bool) -> None:
         parser, chunk, count = self._parser, spot.chunk, len(hits)

@@ -59,6 +59,7 @@ class _Raised:
     record: Record
     lines: list[str]
     frames: dict[Frame, None]
+    logged_by: int | None
     carried: bool = False  # it only carried, or led to, a later exception
 
 
@@ -75,7 +76,9 @@ class _Speaker:
     prefix: re.Pattern[str] | None = None  # what a wrapper that we do not know put in front
     hooked: bool = False  # as `Line.hooked`, of its first line
     shape: Shape | None = None
-    owner: Process | None = None
+    owner: Process | None = None  # who died of it, where another process quotes it
+    logged_by: int | None = None  # the rank that announced it
+    level: str | None = None  # a logger may put its prefix on every line
     chain: list[_Raised] = field(default_factory=list)
     last: _Raised | None = None
     in_message: bool = False
@@ -132,6 +135,12 @@ class Tracebacks:
         elif not self.hungry:
             del self._speakers[key]
         return taken
+
+    def credit(self, header: Line, rank: int | None) -> None:
+        """The traceback that has just begun with `header` was logged by `rank`."""
+        speaker = self._speakers.get((header.process, header.name))
+        if speaker and not speaker.chain:
+            speaker.logged_by = None if speaker.shuffled else rank
 
     def interrupt(self) -> None:
         """What comes next belongs to no traceback that was begun."""
@@ -192,7 +201,11 @@ class Tracebacks:
             speaker.in_message = len(last.lines) < _MOST_MESSAGE_LINES
             return True
         speaker.in_message = False
-        if inside and line.level is None and (speaker.expects_code or text.startswith("    ")):
+        if (
+            inside
+            and line.level in (None, speaker.level)
+            and (speaker.expects_code or text.startswith("    "))
+        ):
             if speaker.expects_code:
                 speaker.code, speaker.expects_code = bare, False
             return True
@@ -207,8 +220,10 @@ class Tracebacks:
                 last.carried, last.record = True, last.record._replace(carries=True)
                 speaker.hooked, speaker.shape = last.record.uncaught, last.record.shape
                 speaker.chain, speaker.owner = [last], speaker.owner or _named_owner(last, line)
+                speaker.logged_by = last.logged_by
             elif not speaker.chain:
                 speaker.hooked = line.hooked
+        speaker.level = line.level
         speaker.open += 1
         self._open += 1
         speaker.shuffled = speaker.shuffled or speaker.open > 1
@@ -225,6 +240,7 @@ class Tracebacks:
                 last.carried = True
                 last.record = last.record._replace(explicit=kind == "explicit")
                 speaker.chain, speaker.owner = [last], _named_owner(last, line)
+                speaker.logged_by = last.logged_by
                 speaker.hooked = last.record.uncaught
                 speaker.shape = last.record.shape if last.record.shape != "partial" else None
         elif kind == "spawned":
@@ -242,10 +258,13 @@ class Tracebacks:
             chain = chain[:1] + chain[2:]
         shape = speaker.shape or _shape(speaker.frames)
         died = speaker.hooked or line.hooked or name == NATIVE or speaker.owner is not None
+        process = speaker.owner or record.process
+        if process.rank is None and not speaker.shuffled:
+            process = process._replace(rank=speaker.logged_by)
         raised = _Raised(
             record._replace(
                 exception=name,
-                process=speaker.owner or record.process,
+                process=process,
                 uncaught=died and shape != "ignored",
                 shape=shape,
                 chain=chain,
@@ -254,13 +273,14 @@ class Tracebacks:
             ),
             [record.text],
             speaker.frames,
+            speaker.logged_by,
         )
         self._raised.append(raised)
         self._caps.keep_ends(self._raised, self._most)
         speaker.batch.append(raised)
         speaker.last, speaker.in_message = raised, True
         speaker.shape, speaker.hooked = None, False
-        speaker.owner = None
+        speaker.owner = speaker.logged_by = None
         if speaker.open:
             speaker.open -= 1
             self._open -= 1
@@ -278,7 +298,8 @@ class Tracebacks:
 
 
 def _named_owner(raised: _Raised, line: Line) -> Process | None:
-    return raised.record.process if raised.record.process != line.process else None
+    is_named = raised.logged_by is None and raised.record.process != line.process
+    return raised.record.process if is_named else None
 
 
 def _is_wrapper_prefix(text: str) -> bool:

@@ -1,0 +1,32 @@
+"""On which rank a fault began, where its own line has no label."""
+
+import pytest
+
+from tests.logs import explain
+from tests.simulated import steps, summary, text, timeout, traceback
+
+STUCK = "[rank2]:[E304 11:02:17.120000000 ProcessGroupNCCL.cpp:1375] [PG ID 0 Rank 2] ProcessGroupNCCL's watchdog got stuck for 480 seconds"
+ASSERTION = "Indexing.cu:1290: indexSelectLargeIndex: block: [3,0,0], thread: [9,0,0] Assertion `srcIndex < srcSelectDimSize` failed."
+ASSERTED = "[rank2]:[E304 11:02:17.120000000 ProcessGroupNCCL.cpp:1182] NCCL watchdog thread terminated with exception: CUDA error: device-side assert triggered"
+
+
+@pytest.mark.parametrize(
+    ("parts", "ranks"),
+    [
+        ([STUCK, map(timeout, (0, 1, 3))], (2,)),
+        ([timeout(0), STUCK, map(timeout, (1, 3))], ()),  # it may only have waited too
+        ([STUCK, map(timeout, (0, 3))], ()),  # rank 1 is as silent
+        ([summary(1, 3, [0, 2])], (1,)),
+        ([summary(1, 3, [2])], ()),  # rank 0 had gone already
+        (
+            [
+                ASSERTION,
+                traceback(None, "RuntimeError: CUDA error: CUBLAS_STATUS_EXECUTION_FAILED"),
+                ASSERTED,
+            ],
+            (2,),
+        ),
+    ],
+)
+def test_the_other_lines_show_the_rank(tmp_path, parts, ranks):
+    assert explain(tmp_path, text(steps(9), *parts)).cause.ranks == ranks
