@@ -34,7 +34,7 @@ CASES = {
     "a caught traceback that is routine": ([NOISE[-1], steps(50), NOISE[-1], summary(1, -9, [0])], "killed-by-sigkill", "unknown", (1,)),
     "an exception that is logged before an exit": ([NOISE[-1], summary(1, 1, [0])], "uncaught-exception", "confirmed", (1,)),
     "an error line before an exit": (["ERROR:app:the vocabulary has no end token", summary(1, 1, [0])], "logged-error", "likely", (1,)),
-    "an exit and nothing else": ([summary(1, 3, [0])], "exit-without-reason", "unknown", ()),
+    "an exit and nothing else": ([summary(1, 3, [0])], "exit-without-reason", "unknown", (1,)),
     "the OOM killer, reported last": ([summary(1, -9, [0]), OOM_KILL], "host-oom-kill", "confirmed", (1,)),
     "torchrun's own SIGKILL": ([timeout(0), timeout(1), summary(0, -6, [1, 2])[:2], FORCED, summary(0, -6)], "rank-unresponsive", "likely", (2,)),
     "a time limit on a working job": ([SIGTERM, TIME_LIMIT], "time-limit", "confirmed", ()),
