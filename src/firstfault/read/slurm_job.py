@@ -7,7 +7,7 @@ import re
 import shlex
 import subprocess
 from collections.abc import Iterator, Mapping
-from itertools import islice, pairwise
+from itertools import pairwise
 from pathlib import Path
 
 from firstfault.model.errors import InputError
@@ -19,11 +19,11 @@ from firstfault.read.sources.walk import natural_key
 _ID = re.compile(r"\d{1,12}(?:[_+]\d{1,9})?")
 _SECONDS = 20
 _COLUMNS = "JobID,JobIDRaw,State,ExitCode,Elapsed,Timelimit,MaxRSS,ReqMem,NodeList,User,WorkDir"
-# sacct refuses a column that it does not know. These came in Slurm 21.08, 23.02 and 24.05.
-_NEWER_COLUMNS = ("SubmitLine", "FailedNode", "StdOut", "StdErr")
+# Asked for only where sacct knows them: SubmitLine came in Slurm 21.08, FailedNode in 23.02 and
+# the two paths in 24.05. Free text comes last, as it may hold the separator.
+_LAST_COLUMNS = ("FailedNode", "StdOut", "StdErr", "JobName", "SubmitLine")
 _LOG_FOLDERS = ("", "logs", "log", "slurm", "slurm_logs", "slurm-logs", "out", "output", "outputs")
 _LOG_ENDING = re.compile(r"\.(?:out|err|log|txt|stdout|stderr|[oe]\d*)(?:\.(?:gz|zst|xz|bz2))?$")
-_MOST_LISTED = 200_000
 
 
 def locate(job_id: str) -> tuple[list[str], Observations]:
@@ -87,10 +87,7 @@ def _ask_sacct(job_id: str, problems: list[str]) -> str:
     known = _ask(["sacct", "--helpformat"], problems).split()
     if not known:
         return ""
-    # Free text comes last, as it may hold the separator.
-    newer = [name for name in reversed(_NEWER_COLUMNS[1:]) if name in known]
-    last = ["JobName", *(name for name in _NEWER_COLUMNS[:1] if name in known)]
-    columns = ",".join([_COLUMNS, *newer, *last])
+    columns = ",".join([_COLUMNS, *(name for name in _LAST_COLUMNS if name in known)])
     return _ask(["sacct", "--parsable2", "--jobs", job_id, "--format", columns], problems)
 
 
@@ -175,7 +172,6 @@ def _expand(pattern: Path, job_id: str, job: Mapping[str, str]) -> list[Path]:
 
 def _names_in(folder: Path) -> list[str]:
     try:
-        with os.scandir(folder) as listing:
-            return [entry.name for entry in islice(listing, _MOST_LISTED)]
+        return os.listdir(folder)  # noqa: PTH208
     except (OSError, ValueError):
         return []

@@ -73,6 +73,14 @@ def test_a_time_limit_only_ended_the_hang(tmp_path):
     assert cause(tmp_path) == ("rank-never-arrived", (2,))
 
 
+@pytest.mark.parametrize("steps", [1, 400_000])
+def test_a_job_script_that_first_prints_its_own_record(tmp_path, steps):
+    record = "JobId=71 JobName=fit\n   JobState=RUNNING Reason=None\n\n"
+    end = "fit.sh: line 9: 412 Segmentation fault      (core dumped) python fit.py\n"
+    (tmp_path / "job.log").write_text(record + "step 1 loss 2.3\n" * steps + end)
+    assert firstfault.explain(tmp_path).cause.evidence[0].line == steps + 4
+
+
 def error_file(folder, attempt, local_rank, stack):
     path = folder / f"attempt_{attempt}" / str(local_rank) / "error.json"
     path.parent.mkdir(parents=True)

@@ -88,6 +88,10 @@ def each_line(form):
     return "".join(f"{form(line)}\n" for line in LINES)
 
 
+def numbered(form):
+    return "".join(f"{form(number, line)}\n" for number, line in enumerate(LINES, 1))
+
+
 def events(key="message", lines=LINES):
     return [{"timestamp": 1749636000000 + n, key: line} for n, line in enumerate(lines)]
 
@@ -122,6 +126,18 @@ SAME_LINES = {
     "html": "<pre>" + html.escape(LOG) + "</pre>",
     "spelled colours": each_line("^[[31m{}^[[0m".format),
     "lost escape": each_line("[31m{}[0m".format),
+    "indented block": each_line("    {}".format),
+    "cat -n": numbered("{:6}\t{}".format),
+    "less -N": numbered("{:7} {}".format),
+    "grep -n": numbered(lambda number, line: f"{number + 90}{':' if 'Error' in line else '-'}{line}"),
+    "grep -rn": numbered("logs/job-7.out:{}:{}".format),
+    "wandb's page": numbered("{} 2025-06-11 10:00:00 {}".format),
+    "ts": each_line("Jun 11 10:00:00 {}".format),
+    "gh run view": each_line(f"test (gpu)\tRun it\t{TIME} {{}}".format),
+    "gitlab": each_line(f"{TIME} 01E {{}}".format),
+    "jenkins": each_line("10:00:00  {}".format),
+    "jenkins pipeline": each_line(f"[{TIME}] {{}}".format),
+    "buildkite": each_line("\x1b_bk;t=1749636000000\x07{}".format),
     "kubectl": each_line(f"[pod/fit-0/main] {TIME} {{}}".format),
     "cri": each_line(f"{TIME} stderr F {{}}".format),
     "docker": each_line(lambda line: docker(line + "\n")),
@@ -135,6 +151,14 @@ SAME_LINES = {
 OTHER_LINES = {
     "fence": f"It fails:\n```python\n{LOG}```\nAny idea?\n",
     "one line": " ".join(LOG.split()),
+    "double spaced": LOG.replace("\n", "\n\n"),
+    "after a config with a record's keys": json.dumps({"log": "wandb", "date": "today"}, indent=2) + "\n" + LOG,
+    "after a list of records": json.dumps(events(lines=["start"])) + "\n" + LOG,
+    "after a table's header": "date,label,message\n2025,1,hello\n" + LOG,
+    "after a line that lists fields": "format: time, level, message\n" + LOG,
+    "loguru": json.dumps({"text": LOG, "record": {"message": "failed", "level": {"name": "ERROR"}, "exception": {"traceback": True}}}),
+    "a logger's error field": json.dumps({"event": "failed", "level": "error", "exc_info": True, "error": LOG}),
+    "elastic common schema": json.dumps({"@timestamp": TIME, "log": {"logger": "fit"}, "message": "failed", "error": {"stack_trace": LOG}}),
     "html breaks": html.escape(LOG).replace("\n", "<br>"),
     "repr": repr(LOG.encode()),
     "readlines": repr(LOG.splitlines(True)),

@@ -83,6 +83,53 @@ def test_a_message_of_several_lines_holds_together_in_an_indented_export(tmp_pat
     assert answer(explain(tmp_path, json.dumps(events(lines=lines), indent=2))) == plain
 
 
+WATCHDOG = (
+    "[rank{0}]:[E611 10:00:00.000000000 ProcessGroupNCCL.cpp:616] [Rank {0}] Watchdog caught "
+    "collective operation timeout: WorkNCCL(SeqNum=21, OpType={1}, NumelIn=64, NumelOut=64, "
+    "Timeout(ms)=600000) ran for 600011 milliseconds before timing out.\n"
+)
+
+
+@pytest.mark.parametrize("copy", [str, str.rstrip, lambda row: row.ljust(80)])
+def test_rows_that_a_terminal_wrapped(tmp_path, copy):
+    text = LOG.replace("/src/", "/home/ada/projects/language/models/fine_tuning/version_two/src/")
+    rows = [line[at : at + 80] for line in text.splitlines() for at in range(0, len(line), 80)]
+    diagnosis = explain(tmp_path, "".join(f"{copy(row)}\n" for row in rows))
+    assert rows[diagnosis.cause.evidence[0].line - 1] == LINES[7]
+    assert answer(diagnosis) == answer(explain(tmp_path, text))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "".join(f"{task}: step 1\n" for task in range(8)),
+        "".join(WATCHDOG.format(rank, "ALLREDUCE") + "done\n" for rank in range(4)),
+        "".join(f"{name:<60}{name:>10}\nok\n" for name in ("embed", "attend", "norm", "head")),
+        "".join(f"10:00:0{second} step 1\n" for second in range(8)),
+    ],
+    ids=["tasks in order", "one long message from each rank", "a table", "a logger's times"],
+)
+def test_what_only_looks_like_a_margin_or_a_wrap_stays(tmp_path, text):
+    (tmp_path / "job.log").write_text(text)
+    assert list(read(tmp_path)[0].values()) == [text.encode()]
+
+
+@pytest.mark.parametrize("tool", ["tail", "grep"])
+def test_the_names_of_files_shown_together_give_the_ranks(tmp_path, tool):
+    files = {"logs/rank0.log": LINES[:2], "logs/rank1.log": [line[9:] for line in LINES[2:8]]}
+    if tool == "tail":
+        shown = [f"==> {name} <==\n" + "\n".join(lines) + "\n" for name, lines in files.items()]
+    else:
+        shown = [f"{name}:{line}" for name, lines in files.items() for line in lines]
+    assert answer(explain(tmp_path, "\n".join(shown))) == EXPECTED
+
+
+def test_a_margin_comes_off_a_log_of_any_size(tmp_path):
+    lines = [*["step 1 loss 2.31" * 9] * 20_000, *LINES]
+    (tmp_path / "job.log").write_text("".join(f"{n:6}\t{line}\n" for n, line in enumerate(lines)))
+    assert b"".join(read(tmp_path)[0].values()).decode().splitlines() == lines
+
+
 def fetch(row):
     raise ValueError("the row " + "is much too long " * 12 + "to use")
 
@@ -138,6 +185,8 @@ def test_tracebacks_of_ipython(tmp_path, text):
         "| rank | loss |\n|------|------|",
         "│ name │ size │",
         "time, message and level are the columns",
+        "shard #012 and sample #0150 are missing",
+        "fit.py: error: unrecognized arguments: \u2013lr 3",
     ],
 )
 def test_what_only_looks_like_damage_stays(tmp_path, line):

@@ -126,7 +126,7 @@ def test_a_file_that_grows_or_shrinks_while_it_is_read(folder):
     for source in open_sources(sizes, []):
         for chunk in source.chunks():
             sizes[source.name] += len(chunk)
-            with source.path.open("ab") as file:
+            with Path(source.name).open("ab") as file:
                 file.write(chunk) if source.name == "grows" else file.truncate(0)
     assert sizes["grows"] == len(content) > sizes["shrinks"] > 0
 

@@ -38,16 +38,24 @@ _FLIGHT_JSON = re.compile(
     r'|version)"|\[\s*\{\s*"(?:frames|record_id)")'
 )
 _ERROR_FILE = re.compile(r'\s*\{\s*"message":\s*\{\s*"(?:message|extraInfo|errorCode)":')
-_TEXT_START = re.compile(
-    r"\s*(?:Process \d+: |Timeout \(\d+:[\d:.]+\)!|(?:Current t|T)hread 0x|Stack \(most recent"
-    r'|Traceback for thread |\[\s*\{\s*"pid":|\{\s*"nccl_version":|JobID\w*[ |]|JobId=\d'
-    r"|NCCL version \S+ compiled with CUDA)"
+_TEXT_HEADINGS = (
+    r"Process \d+: |Timeout \(\d+:[\d:.]+\)!|(?:Current t|T)hread 0x|Stack \(most recent"
+    r"|Traceback for thread |JobID\w*[ |]|JobId=\d|NCCL version \S+ compiled with CUDA"
 )
+_JSON_STARTS = r'\[\s*\{\s*"pid":|\{\s*"nccl_version":'
+_TEXT_START = re.compile(rf"\s*(?:{_TEXT_HEADINGS}|{_JSON_STARTS})")
 # How most logs begin and no dump does, which spares thousands of files the closer look.
 _LOG_LINE = re.compile(rb" *\[?[\da-z][ -~]")
-# A file that goes on as a log is left to the log's reader, and to `embedded`.
-_LOG_SIGNS = re.compile(r"Traceback \(most|Error: |Fatal Python|NCCL WARN|error: |Watchdog")
-_LOOKS_WHOLE = 4 << 20
+# A job script may print a dump and then its log. With one line that no dump holds, a file is
+# left to the log's reader, and its dumps to `embedded`.
+_OTHER_LINE = (
+    rf"(?m)^(?!{_TEXT_HEADINGS}|{_JSON_STARTS}|$|[ \t](?! *\d+: )"
+    r"|[][{}]+,?$|```|//|#|---|==="
+    r"|Python v3|Thread \w+|(?:LOCAL_)?RANK=\d+$"
+    r"|\d[\d_+]*(?:\.[\w+]+)?(?:\|| .*[A-Z_]{6})"  # a row of sacct
+    r"|CUDA runtime version|Job summary$|\(total\)|Communicators\.\.\.|Group  "
+    r"|(?:Errors|Warnings|INCOMPLETE|DEAD|TIMEOUT)$)"
+)
 
 
 class DumpReader:
@@ -62,9 +70,11 @@ class DumpReader:
         if form != "text":
             return form is not None
         try:
-            return not _LOG_SIGNS.search(_decode(source.read_all(_LOOKS_WHOLE)))
+            return _is_only_dumps(_decode(source.head).rpartition("\n")[0]) and _is_only_dumps(
+                _decode(source.read_all(MAX_TEXT_DUMP))
+            )
         except InputError:
-            return not _LOG_SIGNS.search(_decode(source.head))
+            return False
 
     def add(self, source: Source) -> None:
         """Raises `InputError` for a dump of which nothing can be read."""
@@ -116,6 +126,10 @@ def embedded(name: str, text: str | bytes, first_line: int = 1) -> Observations:
 
         found.add(read_accounting(name, text, first_line))
     return found
+
+
+def _is_only_dumps(text: str) -> bool:
+    return not re.search(_OTHER_LINE, text)
 
 
 def _flight_content(source: Source) -> bytes | str:

@@ -7,6 +7,7 @@ from itertools import chain
 from firstfault.read.sources import limits
 from firstfault.read.sources.limits import Budget, Unreadable, in_units
 from firstfault.read.sources.lines import whole_lines
+from firstfault.read.sources.margins import margin_remover
 from firstfault.read.sources.paste import undo_paste
 from firstfault.read.sources.paste.escapes import strip_spelled_codes
 from firstfault.read.sources.streams import BLOCK
@@ -65,13 +66,17 @@ def _pieces(text: bytes) -> Iterator[bytes]:
 
 
 def _plain(pieces: Iterator[bytes], search_whole: bool) -> Iterator[bytes]:
-    for piece in unwrap_lines(pieces, search_whole):
+    remove_margin = None
+    for number, piece in enumerate(unwrap_lines(pieces, search_whole)):
         piece = strip_terminal_codes(piece)
+        remove_margin = remove_margin if number else margin_remover(piece)
+        if remove_margin:
+            piece = remove_margin(piece)
         yield strip_spelled_codes(piece) if not search_whole and b"[0m" in piece[:1024] else piece
 
 
 def _unwrap_document(document: bytes, reader: documents.Reader, note: Note) -> bytes:
-    records = []
+    records: list[documents.Placed] = []
     try:
         for record in reader(documents.decode(document)):
             records.append(record)

@@ -1,14 +1,13 @@
 """One file, archive member or pipe."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from firstfault.model.errors import InputError
 from firstfault.model.report import Skipped
 from firstfault.read.sources.cleaning import clean_text
 from firstfault.read.sources.encoding import is_binary, to_utf8, wide_encoding
 from firstfault.read.sources.limits import Budget, Unreadable, in_units
-from firstfault.read.sources.streams import BLOCK, FileStream, Stream
+from firstfault.read.sources.streams import BLOCK, Stream
 
 HEAD_SIZE = 8192
 
@@ -30,11 +29,6 @@ class Source:
         self._budget = budget
         self._encoding = wide_encoding(head)
         self.is_binary = is_binary(head, self._encoding)
-
-    @property
-    def path(self) -> Path | None:
-        """Set only for a regular, uncompressed file on disk."""
-        return Path(self._stream.path) if isinstance(self._stream, FileStream) else None
 
     def chunks(self) -> Iterator[bytes]:
         """Clean UTF-8, in which invalid bytes may remain, in pieces of about 1 MB.

@@ -5,6 +5,7 @@ import re
 _ESCAPE = re.compile(
     rb"\x1b(?:\[[0-?]{0,64}[ -/]{0,4}[@-~]"  # colours and cursor moves
     rb"|\][^\x07\x1b\n]{0,2048}(?:\x07|\x1b\\)"  # titles and links
+    rb"|_[^\x07\x1b\n]{0,64}\x07"  # Buildkite's time stamps
     rb"|[()][0-9A-B]|[78=>M]|)"
 )
 _TO_FIRST_COLUMN = re.compile(rb"\x1b\[[01]?G")

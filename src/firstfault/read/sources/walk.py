@@ -50,7 +50,7 @@ class Walker:
     def files_under(self, folder: str) -> Iterator[tuple[str, int]]:
         """The path and size of each regular file, depth first in natural order."""
         pending = self._children(folder)
-        if not pending:
+        if pending == []:
             self._skipped.append(Skipped(folder, "holds no files"))
         while pending:
             path = pending.pop()
@@ -67,13 +67,13 @@ class Walker:
             elif not self._leads_above(path, folder) and self.is_new(path, status):
                 pending += self._children(path) or ()
 
-    def _children(self, folder: str) -> list[str]:
-        """Last first, for a stack."""
+    def _children(self, folder: str) -> list[str] | None:
+        """Last first, for a stack. None if the folder cannot be listed."""
         try:
             names = os.listdir(folder)  # noqa: PTH208
         except OSError as error:
             self._skipped.append(Skipped(folder, reason(error)))
-            return []
+            return None
         prefix = "" if folder == os.curdir else folder.rstrip(os.sep) + os.sep
         names = [name for name in names if name not in _TOOL_FOLDERS and name[:2] != "._"]
         return [prefix + name for name in sorted(names, key=natural_key, reverse=True)]

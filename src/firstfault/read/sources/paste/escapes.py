@@ -11,7 +11,8 @@ _REPR_ESCAPES = {b"n": b"\r", b"r": b"\r", b"t": b"\t"}
 
 
 def strip_spelled_codes(text: bytes) -> bytes:
-    if b"#01" in text and re.search(rb"#012[ \[]|#015", text):  # rsyslog
+    # rsyslog's line ends follow the text directly, where "shard #012" has a space.
+    if b"#01" in text and len(re.findall(rb"#01(?<! #01)[25]", text)) > 1:
         text = re.sub(rb"#01[25]", b"\r", text)
     if b"^M\n" in text or b"]^M" in text:  # after a line or a progress bar
         text = text.replace(b"^M\n", b"\n").replace(b"^M", b"\r")

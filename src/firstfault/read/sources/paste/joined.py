@@ -58,6 +58,7 @@ _MESSAGE = b"|".join((
 _PREFIXES = rb"(?:(?:" + _PREFIX + rb") *){1,6}"
 # An `srun -l` label is too common a shape to count without a known start after it.
 _START = rb"(?<![^ ])(?:\d{1,5}: +)?(?:%b(?:%b)?|%b)" % (_PREFIXES, _MESSAGE, _MESSAGE)
+_LINE_START = rb" *(?:\d{1,5}: +)?(?:%b|%b|[\w.]{1,200}(?:Error|Exception): )" % (_PREFIX, _MESSAGE)
 _EXCEPTION = (
     rb"(?<=[^\s:\]-]) +(?<!Caught )(?<!except )(?<!raise )(?<!with )"
     rb"(?=[\w.]{0,200}"
@@ -93,6 +94,11 @@ def split_joined_lines(text: bytes) -> bytes:
             parts += [text[done:start], _split(text[start:end])]
             done = end
     return b"".join([*parts, text[done:]])
+
+
+def begins_a_message(line: bytes) -> bool:
+    """Whether it begins as a line of a log does, and hardly as the rest of one."""
+    return bool(re.match(_LINE_START, line))
 
 
 def _split_if_several(line: re.Match[bytes]) -> bytes:

@@ -10,11 +10,11 @@ _PUNCTUATION = {
     **dict.fromkeys("\u201c\u201d\u201e", '"'),
     **dict.fromkeys("\u00a0\u2002\u2003\u2007\u2009\u202f", " "),
     **dict.fromkeys("\u200b\u200e\u200f\u2060\ufeff\u00ad", ""),
-    **dict.fromkeys("\u2010\u2011\u2013\u2212", "-"),
     **dict.fromkeys("\u2028\u2029", "\r"),
     "\u2026": "...",
     "\u2192": "->",
 }
+_DASHES = dict.fromkeys("\u2010\u2011\u2013\u2212", "-")
 _LOG_WORDS = rb'Traceback \(|File "|Error\b|ERROR|\[rank\d|NCCL (?:INFO|WARN)|exitcode|frame #'
 
 
@@ -23,10 +23,12 @@ def undo_typography(text: bytes) -> bytes:
         return text
     if b"File \x93" in text:  # saved as Windows-1252
         text = text.decode("cp1252", "replace").encode()
-    if b"\xe2\x80\x93" in text or b"\xe2\x80\x94" in text:
+    # Among straight quotes a dash is as the job printed it, and may be why an option was refused.
+    is_typeset = bool(re.search(rb"\xe2\x80[\x98\x99\x9c]", text))
+    if is_typeset:
         # A dash that opens a word was the two hyphens of an option.
         text = re.sub(rb"\xe2\x80[\x93\x94](?<=[ '\"\x98\x9c]...)(?=[a-z])", b"--", text)
-    for fancy, plain in _PUNCTUATION.items():
+    for fancy, plain in (_PUNCTUATION | _DASHES if is_typeset else _PUNCTUATION).items():
         encoded = fancy.encode()
         if encoded[-1] in text:
             text = text.replace(encoded, plain.encode())
@@ -53,6 +55,8 @@ def _entity(match: re.Match[bytes]) -> bytes:
 def undo_markdown(text: bytes) -> bytes:
     if text.startswith(b">") or b"\n>" in text:
         text = re.sub(rb"(?m)(?:^>.*\n?){1,1000}", _unquote, text)
+    if _is_indented_block(text):
+        text = re.sub(rb"(?m)^(?:    |\t)", b"", text)
     if b"```" in text:
         text = re.sub(rb"(?m)^ {0,3}```+[\w+-]* *$", b"", text)
         text = re.sub(rb"```+(?:(?:auto|bash|console|log|python|sh|shell|text)\b)? ?", b"\r", text)
@@ -65,6 +69,17 @@ def undo_markdown(text: bytes) -> bytes:
     if b"\\" in text and re.search(rb"\\(?:_(?<=[A-Za-z0-9].{2})[A-Za-z0-9]|\[rank|<\w)", text):
         text = b"\n".join(map(_unescape, text.split(b"\n")))
     return text
+
+
+def _is_indented_block(text: bytes) -> bool:
+    """Most lines are indented, and with them what Python and torch print at the left edge."""
+    if 2 * (text.count(b"\n    ") + text.count(b"\n\t")) < text.count(b"\n"):
+        return False
+    at_edge = rb'(?:Traceback \(|  File "|\[rank\d)'
+    if re.search(rb"(?m)^" + at_edge, text):
+        return False
+    is_all_indented = not re.search(rb"(?m)^(?!    |\t|$)", text)
+    return is_all_indented or bool(re.search(rb"(?m)^(?:    |\t)" + at_edge, text))
 
 
 def _unquote(match: re.Match[bytes]) -> bytes:

@@ -1,5 +1,6 @@
 """Logs inside one document: JSON and CSV exports, journald's export format, and notebooks."""
 
+import contextlib
 import io
 import re
 from collections.abc import Callable, Iterator
@@ -13,6 +14,13 @@ from firstfault.read.sources.wrapped.records import Record, field_name, names_a_
 # A record, and how many line ends precede it in the document.
 Placed = tuple[int, Record]
 Reader = Callable[[str], Iterator[Placed]]
+
+
+class _Broken(Unreadable):
+    def __init__(self, why: str, offset: int) -> None:
+        super().__init__(why)
+        self.offset = offset
+
 
 _EVENT_LIST = r'"(?:events|logEvents|results|entries)"\s*:\s*\['
 _OUTPUT_LIST = r'"outputs"\s*:\s*\['
@@ -33,7 +41,7 @@ def reader_for(block: bytes) -> Reader | None:
             return _notebook
         is_json_lines = start.startswith(b'{"') and not re.search(_EVENT_LIST, text[:1000])
         try:
-            return None if is_json_lines or not next(_events(text), None) else _events
+            return None if is_json_lines or not _opens_with_record(text) else _events
         except Unreadable:  # the first record may be longer than the sample
             opens_record = re.search(_EVENT_LIST + r'\s*\{[^{}]{0,300}"@?message"', text[:1000])
             return _events if opens_record else None
@@ -48,7 +56,8 @@ def _find_header(top: str) -> tuple[int, str, list[str]] | None:
     for number, line in enumerate(top.split("\n" if "\n" in top else "\r")[:_TITLE_LINES]):
         delimiter = max(",;\t", key=line.count)
         columns = [field_name(cell.strip().strip('"')) for cell in line.split(delimiter)]
-        if names_a_record(columns):
+        # "fields: time, level, message" is a line of a log.
+        if names_a_record(columns) and not re.search(r"[:=\[]", line):
             return number, delimiter, columns
     return None
 
@@ -108,22 +117,49 @@ def _elements(text: str, opening: str, start: int | None) -> Iterator[tuple[int,
             value, position = decoder.raw_decode(text, found.start())
         except (ValueError, RecursionError):
             line = text.count("\n", 0, found.start()) + 1
-            raise Unreadable(f"the JSON is cut off or damaged from line {line}") from None
+            why = f"the JSON is cut off or damaged from line {line}"
+            raise _Broken(why, found.start()) from None
         yield found.start(), position, value
 
 
-def _events(text: str) -> Iterator[Placed]:
+def _event_values(text: str) -> Iterator[tuple[int, int, Any]]:
     """A list of records, bare or in an AWS or Google reply, or indented records in a row."""
-    text = without_frame(text)
-    lines = _LineCounter(text)
     bare_list = re.match(r"\s*\[", text)
     start = bare_list.end() if bare_list else None if re.search(_EVENT_LIST, text[:1000]) else 0
     for begin, end, value in _elements(text, _EVENT_LIST, start):
         if isinstance(value, list):  # a row of CloudWatch Logs Insights
             value = {str(c.get("field")): c.get("value") for c in value if isinstance(c, dict)}
-        if record := record_of(value):
-            key = re.search(r'(?i)"(?:@?message|log|textPayload)"', text[begin:end])
-            yield lines.at(begin + (key.start() if key else 0)), record
+        yield begin, end, value
+
+
+def _opens_with_record(text: str) -> bool:
+    return any(record_of(value) for _, _, value in _event_values(text))
+
+
+def _events(text: str) -> Iterator[Placed]:
+    """What follows the last record is kept as text: a log may only have begun with JSON."""
+    text = without_frame(text)
+    lines = _LineCounter(text)
+    done, failure = 0, None
+    try:
+        for begin, end, value in _event_values(text):
+            if record := record_of(value):
+                yield from _as_text(text, done, begin, lines)
+                key = re.search(r'(?i)"(?:@?message|log|textPayload)"', text[begin:end])
+                yield lines.at(begin + (key.start() if key else 0)), record
+                done = end
+    except _Broken as broken:
+        failure = broken if re.compile(r'\{\s*"').match(text, broken.offset) else None
+    yield from _as_text(text, done, len(text), lines)
+    if failure:
+        raise failure
+
+
+def _as_text(text: str, start: int, end: int, lines: _LineCounter) -> Iterator[Placed]:
+    """The lines in that span, but for the brackets and commas around the records."""
+    for line in re.compile(r"[^\r\n]+").finditer(text, start, end):
+        if line[0].strip("[]{}, \t"):
+            yield lines.at(line.start()), Record(line[0])
 
 
 def _notebook(text: str) -> Iterator[Placed]:
@@ -153,25 +189,31 @@ def _table(text: str) -> Iterator[Placed]:
     import csv
 
     header, delimiter, columns = _find_header(text[:1000]) or (0, ",", [])
-    file = io.StringIO(text if "\n" in text[:1000] else text.replace("\r", "\n"), newline="\n")
-    for line in range(header):
-        yield line, Record(next(file))
+    text = text if "\n" in text[:1000] else text.replace("\r", "\n")
+    lines = io.StringIO(text, newline="\n").readlines()
     # After a bare delimiter, spaces are a message's indentation.
-    padded = f"{delimiter} " in next(file, "")
-    rows = csv.reader(file, delimiter=delimiter, skipinitialspace=padded)
+    padded = f"{delimiter} " in lines[header]
+    body = header + 1
+    rows = csv.reader(lines[body:], delimiter=delimiter, skipinitialspace=padded)
     previous_limit = csv.field_size_limit(len(text) + 1)
+    done, start = 0, body
     try:
-        line = header + 1
-        for row in rows:
-            if record := record_of(dict(zip(columns, row, strict=False))):
-                yield line, record
-            elif row:
-                yield line, Record(" ".join(row))
-            line = header + 1 + rows.line_num
-    except csv.Error:
-        raise Unreadable(f"the CSV is damaged at line {header + 1 + rows.line_num}") from None
+        # A log may only have begun like a table, so whatever is no row of it is kept as text.
+        with contextlib.suppress(csv.Error):
+            for row in rows:
+                if record := _row_record(columns, row):
+                    yield from enumerate(map(Record, lines[done:start]), done)
+                    yield start, record
+                    done = body + rows.line_num
+                start = body + rows.line_num
     finally:
         csv.field_size_limit(previous_limit)
+    yield from enumerate(map(Record, lines[done:]), done)
+
+
+def _row_record(columns: list[str], row: list[str]) -> Record | None:
+    record = record_of(dict(zip(columns, row, strict=True))) if len(row) == len(columns) else None
+    return record if record and re.fullmatch(r"[\w :.,/+@-]{0,40}", record.time) else None
 
 
 def _journal_export(text: str) -> Iterator[Placed]:

@@ -16,8 +16,11 @@ _WRITER = (
     "Host",
 )  # fmt: skip
 _CONTAINER = ("container_name", "CONTAINER_NAME", "SYSLOG_IDENTIFIER")
-_TRACEBACK = ("exc_info", "exc_text", "exception", "traceback", "stack_trace", "stacktrace")
-_NESTED = ("kubernetes", "resource", "labels", "jsonPayload", "record", "extra")
+_TRACEBACK = (
+    "exc_info", "exc_text", "exception", "traceback", "stack_trace", "stacktrace",
+    "error.stack_trace", "error", "err",
+)  # fmt: skip
+_NESTED = ("kubernetes", "resource", "labels", "jsonPayload", "record", "extra", "error")
 _RFC_3339 = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d+)?(?:Z|[+-]\d\d:\d\d)"
 _MAX_WRAPPINGS = 3
 _SPELLINGS = {name.lower(): name for name in (*_MESSAGE, *_TIME, *_LEVEL, *_WRITER, *_CONTAINER)}
@@ -56,7 +59,7 @@ def record_of(fields: object, depth: int = 0) -> Record | None:
     if not isinstance(fields, dict):
         return None
     fields = _flattened(fields)
-    message = _first(fields, _MESSAGE)
+    message = _first_text(fields, _MESSAGE) or _first(fields, _MESSAGE)
     if isinstance(message, list) and "MESSAGE" in fields:
         message = _journal_bytes(message)
     if not isinstance(message, str) or not names_a_record(fields):
@@ -66,9 +69,10 @@ def record_of(fields: object, depth: int = 0) -> Record | None:
         if isinstance(inner, dict) and record_of(inner, _MAX_WRAPPINGS):
             outer = {key: value for key, value in fields.items() if key not in _MESSAGE}
             return record_of(inner | outer, depth + 1)
-    traceback = _first(fields, _TRACEBACK)
-    if isinstance(traceback, str) and traceback:
-        message = message.removesuffix("\n") + "\n" + traceback
+    if "record" in fields and isinstance(fields.get("text"), str):
+        message = fields["text"]  # loguru has the traceback only here
+    elif error := _first_text(fields, _TRACEBACK):
+        message = message.removesuffix("\n") + "\n" + error
     moment = _moment(_first(fields, _TIME))
     return Record(message, _prefix(fields, moment), moment)
 
@@ -95,6 +99,14 @@ def _first(fields: dict[str, Any], keys: tuple[str, ...]) -> object:
         if key in fields:
             return fields[key]
     return None
+
+
+def _first_text(fields: dict[str, Any], keys: tuple[str, ...]) -> str:
+    """Loggers also put flags and objects under these keys."""
+    for key in keys:
+        if isinstance(value := fields.get(key), str) and value:
+            return value
+    return ""
 
 
 def _journal_bytes(values: list[Any]) -> str | None:
