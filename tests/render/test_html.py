@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from firstfault.model.report import Job
+from firstfault.model.report import Job, Moment
 from firstfault.render.html import render_fragment, render_page
 from firstfault.render.html.triage import render_page as render_triage
 from tests.needs import need, need_module
@@ -108,13 +108,26 @@ def test_the_keyboard_leads_from_a_rank_to_its_line_in_context(show):
     assert line.inner_text() == samples.HANG_UP.text
 
 
+def signs(diagnosis, *more):
+    page = render_page(replace(diagnosis, timeline=(*diagnosis.timeline, *more)))
+    return re.findall(r"ff-sign ff-(\w+)", page.partition('<ol class="ff-timeline">')[2])
+
+
 def test_only_the_first_fault_bears_its_sign_on_the_timeline():
-    first = samples.FAILED.timeline[0]
-    timeline = (*samples.FAILED.timeline, first._replace(what="died of SIGTERM"))
-    steps = render_page(replace(samples.FAILED, timeline=timeline)).partition(
-        '<ol class="ff-timeline">'
-    )[2]
-    assert re.findall(r"ff-sign ff-(\w+)", steps) == ["origin", "victim", "none", "none"]
+    again = samples.FAILED.timeline[0]._replace(what="died of SIGTERM")
+    assert signs(samples.FAILED, again) == ["origin", "victim", "none", "none"]
+
+
+def test_the_teardown_of_a_rank_that_hung_is_not_the_first_fault():
+    hung = samples.stalled()
+    stopped = Moment("got SIGTERM", hung.cause.ranks, None, samples.HANG_UP)
+    assert signs(replace(hung, timeline=hung.timeline[1:]), stopped) == ["victim", "none"]
+
+
+def test_the_first_faults_rank_is_shown_when_two_large_hosts_share_the_job():
+    ranks = tuple(range(144))
+    job = Job(144, {"gpu-0000": ranks[:72], "gpu-0001": ranks[72:]}, ranks)
+    assert "× 5</a>" in render_page(replace(samples.stalled(144), job=job))
 
 
 def test_the_map_tells_parts_apart_without_colour(show):

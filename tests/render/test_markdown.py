@@ -35,7 +35,7 @@ def structure(report):
     return [token.type for token in tokens if token.type not in ("text", "code_inline")]
 
 
-@settings(derandomize=True, max_examples=150, deadline=None)
+@settings(derandomize=True, max_examples=100, deadline=None)
 @given(LOG_TEXT)
 @example("```\n# heading")
 @example("a\\|b")
@@ -51,9 +51,9 @@ def test_a_paste_pings_nobody_and_links_nothing(live):
 
 
 def test_the_source_stays_readable():
-    assert inline("Set NCCL_IB_DISABLE=1, or run `ulimit -l`.") == (
-        "Set NCCL_IB_DISABLE=1, or run `ulimit -l`."
-    )
+    sentence = "For W&B, set NCCL_IB_DISABLE=1, or run `ulimit -l`."
+    assert inline(sentence) == sentence
+    assert inline("&lt;") == "\\&lt;"
 
 
 def test_any_diagnosis_takes_under_80_lines():

@@ -18,6 +18,17 @@ from tests.render import samples
         ("/work2/04410/mara/lm", "/work2/04410/user-1/lm"),
         ("/gpfs/abc123/proj-shared/mara/lm", "/gpfs/abc123/proj-shared/user-1/lm"),
         ("/mnt/nas/mara/miniconda3/bin/python", "/mnt/nas/user-1/miniconda3/bin/python"),
+        ("/work/pi_jorn/mara/lm", "/work/pi_user-1/user-2/lm"),
+        ("/data/mara/code/lm", "/data/user-1/code/lm"),
+        ("/scratch/mara/a /mnt/mara_data/b", "/scratch/user-1/a /mnt/user-1_data/b"),
+        (
+            "/home/mara/a /nas/x/mara/a /nas/x/jorn/b",
+            "/home/user-1/a /nas/x/user-1/a /nas/x/user-2/b",
+        ),
+        (
+            "/home/mara/runs/mara/a /home/mara/runs/big/a",
+            "/home/user-1/runs/user-1/a /home/user-1/runs/big/a",
+        ),
         ("/tmp/torchinductor_mara/ab", "/tmp/torchinductor_user-1/ab"),
         ("UserId=mara(1004) GroupId=mara(1004)", "UserId=user-1(1004) GroupId=user-1(1004)"),
         ("mara@gpu-7:~$ torchrun", "user-1@gpu-7:~$ torchrun"),
@@ -38,6 +49,8 @@ def test_what_identifies_people_is_replaced(line, shared):
         "connect to 10.0.3.7:29500, 192.168.1.2, 127.0.1.1 and [fe80::1]",
         "nvidia-cudnn-cu12==9.1.0.70, cuDNN version: 9.1.0.70",
         "/home/ubuntu/train.py and /root/train.py, /opt/miniconda3/bin, /usr/local/anaconda3/bin",
+        "/home/dev/a.py: /dev/shm is full",
+        "/work/titan/titan/train.py",
         "git@github.com:a/b.git",
         "at 2025-03-04 11:02:17, PCI 0000:3b:00.0 on gpu-7",
     ],
@@ -56,11 +69,19 @@ def test_each_gets_one_stand_in_all_through_the_report():
 
 
 def test_a_name_that_is_a_word_too_goes_only_from_paths():
-    assert redact(("/home/will/a", "It will fail.")) == ("/home/user-1/a", "It will fail.")
+    assert redact(("/home/hang/a", "It may hang.")) == ("/home/user-1/a", "It may hang.")
 
 
 def test_the_name_of_whoever_asks_goes_from_paths_of_any_shape():
     assert redact(("/nfs/x/mara/a",), ["mara"]) == ("/nfs/x/user-1/a",)
+
+
+def test_the_machines_other_users_go_from_paths_only():
+    lines = ("/nfs/x/mara/a /mnt/data-jorn/b", "mara")
+    assert redact(lines, neighbours=["mara", "jorn", "ines"]) == (
+        "/nfs/x/user-1/a /mnt/data-user-2/b",
+        "mara",
+    )
 
 
 def test_no_field_keeps_the_name():

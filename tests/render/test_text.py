@@ -147,3 +147,10 @@ def test_wrapping_loses_nothing_and_splits_no_command(sentence, width):
     assert " ".join(lines).split() == sentence.split()
     for command in re.findall("`[^`]*`", sentence):
         assert any(command in line for line in lines)
+
+
+def test_a_triage_says_where_it_counts_a_symptom_or_too_few_ranks():
+    vague = replace(samples.TRIAGE.jobs[0], confidence="unknown", world_size=None)
+    report = triage.as_text(replace(samples.TRIAGE, jobs=(vague, *samples.TRIAGE.jobs[1:])))
+    assert "The GPU ran out of memory (cause unknown in 1)" in report
+    assert "at least 163 rank-hours" in report

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from firstfault.read.run_folder.layout import MARKER
+from firstfault.render import text
 from firstfault.render.json import render_json
 from firstfault.triage.grouping import find_jobs
 from tests.render import samples
@@ -22,6 +23,12 @@ LAYOUTS = {
     "submitit": ["7_0_log.out 7_0_log.err 7_1_log.out 7_1_log.err", "8_0_0_log.out 8_0_1_log.out", "8_1_0_log.out"],
     "streams apart": ["out/slurm-7.out err/slurm-7.err", "out/a.log err/a.log", "out/b.log"],
     "nodes": ["a/node01.log a/node02.log a/node04.log", "b/master.log b/worker1.log", "c/lm_rank0.log c/lm_rank8.log"],
+    "pods": ["lm-master-0.log lm-worker-0.log lm-worker-1.log", "vit-master-0.log vit-worker-0.log"],
+    "evidence beside a log": [
+        "a/train.log a/nccl_trace_rank_0 a/nccl_trace_rank_1 a/dmesg.txt a/nccl.gpu07.48213.log",
+        "b/train.log", "b/nccl-4821.out", "c/train.log", "c/describe_images.log", "d/trace_0",
+        "e/x.log", "e/y.log", "e/nccl_trace_rank_0 e/nccl_trace_rank_1",
+    ],
     "rank folders": ["a/rank0/stdout.log a/rank1/stdout.log", "b/rank0/stdout.log"],
     "a folder an id": ["slurm-4821.out 4821/gpu07.log 4821/gpu08.log", "job_7/a.log job_7/b.log"],
     "torchrun": [
@@ -53,10 +60,10 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def make(names, text="step 1\n"):
+def make(names, content="step 1\n"):
     for name in names.split():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(text)
+        Path(name).write_text(content)
 
 
 def files_of(job):
@@ -103,6 +110,12 @@ def test_what_lies_beside_the_logs_is_no_job_and_is_said_to_be_left():
     skipped = []
     assert [job.paths for job in find_jobs(["."], skipped)] == [("a/train.log",)]
     assert [item.what.partition(",")[0] for item in skipped] == ["7 files (.pt"]
+
+
+def test_a_report_that_was_left_among_the_logs_is_no_job():
+    make("a.txt")
+    make("report.txt", text.render_diagnosis(samples.FAILED))
+    assert names() == ["a.txt"]
 
 
 def test_a_file_that_is_named_is_read_whatever_its_name():

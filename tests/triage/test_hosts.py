@@ -41,13 +41,18 @@ def test_one_fault_is_not_again_and_again():
 
 
 def test_one_incident_under_many_jobs_is_one_fault():
-    times = ["2025-03-04T11:02:17", "2025-03-04 11:02:19,120", "0304 11:02:21.5"]
+    times = ["2025-03-04T11:02:57", "2025-03-04 11:02:59,120", "0304 11:03:01.5"]
     launches = [failed("node-failure", "gpu-2", time=time) for time in times]
     (host,) = judge(launches).hosts
     assert (host.standing, [len(fault.jobs) for fault in host.faults]) == ("watch", [3])
     assert standings([*launches, failed(ECC, "gpu-2", time=times[0])]) == {"gpu-2": "watch"}
     later = failed("node-failure", "gpu-2", time="2025-03-05T11:02:17")
     assert standings([*launches, later]) == {"gpu-2": "exclude"}
+
+
+def test_a_host_that_fails_job_after_job_has_failed_more_than_once():
+    times = [f"2025-03-04T11:0{minute}:{second}" for minute in (1, 2) for second in (10, 40)]
+    assert standings([failed(ECC, "gpu-2", time=time) for time in times]) == {"gpu-2": "exclude"}
 
 
 @pytest.mark.parametrize(
@@ -74,8 +79,9 @@ def test_long_and_short_names_are_one_host():
     assert apart == {"gpu-2.east": "watch", "gpu-2.west": "watch"}
 
 
-def test_a_broken_driver_is_the_hosts_unless_most_hosts_have_it():
-    assert standings([failed(DRIVER, "gpu-2")] * 2) == {"gpu-2": "exclude"}
+def test_a_driver_that_does_not_suit_the_job_excludes_no_host():
+    assert standings([failed("driver-too-old", "gpu-2")] * 2) == {"gpu-2": "suspect"}
+    assert standings([failed(DRIVER, "gpu-2"), failed(ECC, "gpu-2")]) == {"gpu-2": "suspect"}
     everywhere = judge([failed(DRIVER, host, among=[host]) for host in FLEET] * 2)
     assert everywhere.hosts == ()
     assert "32 of the 32 hosts" in everywhere.notes[0]

@@ -12,7 +12,7 @@ from firstfault.render.printable import printable
 _PIECE = re.compile(
     r"`(?P<code>[^`]+)`"
     r"|(?P<live>(?:\b[a-zA-Z]{2,12}://|\bwww\.|(?<!\w)[@#])[^\s`]*[^\s`.,;:)])"
-    r"|[\\`*\[\]<&~$]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])"
+    r"|[\\`*\[\]<~$]|&(?=#|\w+;)|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])"
 )
 _BLOCK_START = re.compile(r"^(\d*)([-+>#=]|(?<=\d)[.)](?= |$))")
 

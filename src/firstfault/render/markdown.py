@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from firstfault.model.ranks import name_ranks, ranges
+from firstfault.model.ranks import ranges
 from firstfault.model.report import Diagnosis, Evidence, Finding, Findings
 from firstfault.render import quoting, wording
 from firstfault.render.document import Document, code, inline
@@ -117,16 +117,9 @@ class _Report(Document):
 
     def job(self, diagnosis: Diagnosis) -> None:
         job = diagnosis.job
-        blamed = diagnosis.cause.hosts if diagnosis.cause else ()
-        hosts = sorted(job.hosts, key=lambda host: host not in blamed)
-        shown = [
-            f"{host} ({name_ranks(job.hosts[host])})" if job.hosts[host] else host
-            for host in (hosts if self.verbose else hosts[:4])
-        ]
-        more = f" and {len(hosts) - len(shown):,} more" if len(shown) < len(hosts) else ""
         rows = [
             *wording.job_facts(job),
-            ("hosts", ", ".join(shown) + more),
+            ("hosts", wording.hosts_text(diagnosis, None if self.verbose else 4)),
             ("versions", "" if job.versions else "not in the input"),
             ("read", wording.coverage(job)),
         ]

@@ -8,40 +8,39 @@ from __future__ import annotations
 
 import ipaddress
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 
 from firstfault.render.rewrite import Report, rewrite, texts
 
 _NAME = r"([A-Za-z0-9_](?:[\w.-]*\w)?)"
-_USER = re.compile(
-    "|".join(
-        (
-            rf"[/\\](?:home\w{{0,2}}|[Uu]sers?|u)[/\\]+(?:(?:\w|\d+|[Uu]sers?)/)?{_NAME}",
-            rf"\b(?:(?:SLURM_JOB_|SUDO_|PBS_O_)?(?:USER|USERNAME|LOGNAME)|UserId|[Uu]ser_?(?:name)?)"
-            rf"['\"]?(?:=['\"]?|: ['\"]){_NAME}",
-            rf"(?:torchinductor_|pytest-of-|[Ll]ogged in as:? ){_NAME}",
-            rf"(?<![\w.@+-]){_NAME}@[\w-]+(?::[~/ ]| [\w~-]+\]|'s password)",
-            rf"(?:\bssh |://){_NAME}(?::\S*)?@",
-        )
-    )
+# Places where only a user's name stands.
+_USERS = (
+    rf"[/\\](?:home\w{{0,2}}|[Uu]sers?|u)[/\\]+(?:(?:\w|\d+|[Uu]sers?)/)?{_NAME}",
+    rf"\b(?:(?:SLURM_JOB_|SUDO_|PBS_O_)?(?:USER|USERNAME|LOGNAME)|UserId|[Uu]ser_?(?:name)?)"
+    rf"['\"]?(?:=['\"]?|: ['\"]){_NAME}",
+    rf"(?:torchinductor_|pytest-of-|[Ll]ogged in as:? |/pi_){_NAME}",
+    rf"(?<![\w.@+-]){_NAME}@[\w-]+(?::[~/ ]| [\w~-]+\]|'s password)",
+    rf"(?:\bssh |://){_NAME}(?::\S*)?@",
 )
 # Often a user's name, but as often a project's or a data set's: replaced only within a path.
-_FOLDER = re.compile(
-    rf"(?<![\w.])/(?:\w+/)?(?:\w*scratch\d?|fsx|work\d?)/(?!users?/)"
-    rf"(?:(?:\w|\d+|pi_\w+)/)?{_NAME}(?=/)"
-    rf"|/(?:world|proj)-shared/{_NAME}(?=/)"
-    rf"|\w/{_NAME}/(?=(?:(?:ana|mini)conda\d?|miniforge\d?|\.conda|\.cache|\.local)/)"
+_FOLDERS = (
+    # Not /work/NAME/NAME/, which is a checkout that holds its package.
+    rf"(?<![\w.])/(?:\w+/)?(?:\w*scratch\d?|fsx|work\d?)/(?!users?/|pi_)(?:(?:\w|\d+)/)?"
+    rf"{_NAME}(?=/)(?!/(?:python/|src/)?\1/)",
+    rf"/(?:(?:world|proj)-shared|pi_\w+)/{_NAME}(?=/)",
+    rf"\w/{_NAME}(?=/(?:(?:ana|mini)conda\d?|miniforge\d?|\.conda|\.cache|\.local|code)/)",
 )
+_PATH = re.compile(r"(?<![\w/.])(?:/[\w.-]+){2,}")
+# Accounts that identify nobody. To replace `dev` would also spoil /dev/shm.
 _NOBODY = re.compile(
     r"(?i)root|users?\d*|ubuntu|ec2-user|admin|runner|jovyan|ray|git|none|nobody|local|shared?"
-    r"|data(?:sets?)?|models?|logs?|tmp|cache|checkpoints?|work(?:space)?|projects?|home|"
-    r"apps?|software|envs?|src|code|\d+"
+    r"|data(?:sets?)?|models?|logs?|tmp|cache|checkpoints?|work(?:space|er)?|projects?|home"
+    r"|apps?|software|envs?|src|code|bin|dev|lib|opt|run|job|gpu|test|train(?:er)?|main|master"
+    r"|node|host|rank|(?:py)?torch|python|cuda|nccl|nvidia|slurm|docker|deepspeed|conda|\d+"
 )
-# Names that are also words of a report are replaced only within a path, too.
-_EVERYDAY = re.compile(
-    r"(?i).{1,2}|will|max|min|mark|may|can|bin|dev|lib|run|job|gpu|test|train|main|node|host|rank"
-    r"|model|torch|pytorch|python|cuda|nccl|nvidia|slurm|docker|deepspeed|conda"
-)
+# Names that are also words of a report are replaced only where they are a whole folder.
+_EVERYDAY = re.compile(r"(?i).{1,2}|will|max|min|mark|may|can|hang|long|ping|link|page|one|are")
 _EMAIL = re.compile(r"(?<![\w.+-])(?!git@)[\w.+-]+@(?:[A-Za-z0-9-]+\.)+[A-Za-z]{2,}\b")
 _ADDRESS = re.compile(
     # Four numbers after these words are a package's version.
@@ -52,22 +51,12 @@ _ADDRESS = re.compile(
 )
 
 
-def redact(report: Report, users: Iterable[str] = ()) -> Report:
-    """`users` are names to hide beyond those that the report's own paths give away."""
-    everything = texts(report)
-    named = [*_names(_USER, everything), *users]
-    names = [
-        name
-        for name in dict.fromkeys([*named, *_names(_FOLDER, everything)])
-        if name and not _NOBODY.fullmatch(name)
-    ]
-    patterns = [
-        rf"(?<![A-Za-z0-9]){re.escape(name)}(?![A-Za-z0-9])"
-        if name in named and not _EVERYDAY.fullmatch(name)
-        else rf"(?<=[/\\=]){re.escape(name)}(?![\w.-])|\b{re.escape(name)}(?=@)"
-        for name in sorted(names, key=len, reverse=True)
-    ]
-    any_user = re.compile("|".join(patterns) or "(?!)")
+def redact(report: Report, users: Iterable[str] = (), neighbours: Iterable[str] = ()) -> Report:
+    """Beyond the names that the report gives away, `users` go from all of it.
+
+    `neighbours` may be users, and may be thousands: they go from its paths.
+    """
+    any_user = _user_pattern(texts(report), users, neighbours)
     versions = set(getattr(getattr(report, "job", None), "versions", {}).values())
     stand_ins: dict[str, dict[object, int]] = {}
 
@@ -93,10 +82,48 @@ def redact(report: Report, users: Iterable[str] = ()) -> Report:
     return rewrite(report, hide)
 
 
-def _names(pattern: re.Pattern[str], everything: list[str]) -> list[str]:
-    return [
-        found[found.lastindex]
-        for text in everything
-        for found in pattern.finditer(text)
-        if found.lastindex
-    ]
+def _user_pattern(
+    everything: list[str], users: Iterable[str], neighbours: Iterable[str]
+) -> re.Pattern[str]:
+    paths = {path for text in everything for path in _PATH.findall(text)}
+    in_paths = {word for path in paths for word in (*path.split("/"), *re.split(r"[\W_]", path))}
+    sure = {*_names(_USERS, everything), *users}
+    likely = {*sure, *_names(_FOLDERS, everything), *in_paths.intersection(neighbours)}
+    names = set(filter(_is_somebody, likely))
+    names |= set(filter(_is_somebody, _beside(names, paths)))
+    patterns = [_uses(name, name in sure) for name in sorted(names, key=len, reverse=True)]
+    return re.compile("|".join(patterns) or "(?!)")
+
+
+def _uses(name: str, is_sure: bool) -> str:
+    """A pattern for the places where this name can only mean the user."""
+    literal = re.escape(name)
+    if _EVERYDAY.fullmatch(name):
+        return rf"(?<=[/\\=]){literal}(?![\w.-])|\b{literal}(?=@)"
+    if is_sure:
+        return rf"(?<![A-Za-z0-9]){literal}(?![A-Za-z0-9])"
+    # A folder of that name, or one named after it, such as /mnt/mara_data/ or /mnt/data-mara/.
+    return rf"(?<=[/\\=]){literal}(?![A-Za-z0-9])|(?<=[_-]){literal}(?=/)|\b{literal}(?=@)"
+
+
+def _beside(names: set[str], paths: Iterable[str]) -> set[str]:
+    """A folder that holds one user's folder holds those of others, unless it is /mnt or /opt."""
+    children: dict[str, set[str]] = defaultdict(set)
+    homes = set()
+    for path in paths:
+        folders = path.split("/")[:-1]
+        for depth in range(3, len(folders)):
+            parent, name = "/".join(folders[:depth]), folders[depth]
+            children[parent].add(name)
+            if name in names and name not in folders[:depth]:
+                homes.add(parent)
+    return {name for home in homes for name in children[home]}
+
+
+def _is_somebody(name: str) -> bool:
+    return bool(re.fullmatch(_NAME, name)) and not _NOBODY.fullmatch(name)
+
+
+def _names(patterns: Iterable[str], everything: list[str]) -> set[str]:
+    text = "\n".join(everything)
+    return {name for pattern in patterns for name in re.findall(pattern, text)}

@@ -19,8 +19,8 @@ _SHAPES = (
         r"\b((?:gh[pousr]|github_pat|wandb_v1)_\w{16,})",
     ),
     (
-        ("sk-", "glpat-", "nvapi-", "xox"),
-        r"(?<![\w/-])((?:sk|glpat|nvapi|xox[a-z])-(?=[\w-]*[A-Z0-9])[\w-]{20,})",
+        ("sk-", "glpat-", "nvapi-", "pypi-", "xox"),
+        r"(?<![\w/-])((?:sk|glpat|nvapi|pypi(?=-AgE)|xox[a-z])-(?=[\w-]*[A-Z0-9])[\w-]{20,})",
     ),
     (("akia", "asia"), r"\b((?:AKIA|ASIA)[A-Z0-9]{16})\b"),
     (("aiza", "ya29.", "dapi"), r"\b(AIza[\w-]{30,}|ya29\.[\w.-]{20,}|dapi[0-9a-f]{32})"),
@@ -31,6 +31,8 @@ _SHAPES = (
     (("sig", "x-amz-"), r"(?i)[?&;][\w-]*(?:sig|signature|credential|token)=([^\s&'\"]{8,})"),
     (("bearer",), r"(?i:\bbearer) +(?=[\w.~+/=-]*[\dA-Z])([\w.~+/=-]{12,})"),
     (("authorization",), r"(?i)authorization['\"]?[:=] *['\"]?(?:basic|token) +([\w.+/=-]{8,})"),
+    (("sshpass", " login"), r"(?:sshpass|(?:docker|podman) login\b[^;&|]*?) -p +(?![$<{])(\S{3,})"),
+    (("curl",), r"\bcurl\b[^;&|]*? (?:-u|--user) +['\"]?[^\s:]*:(?![$<{])([^\s'\"]{3,})"),
     (("wandb",), r"wandb[ .]login\b.{0,24}?((?:local-)?\b[0-9a-f]{40})\b"),
     (("private key",), r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----\s*([^-\s].{8,}?)\s*(?:-----|$)"),
 )
@@ -87,11 +89,11 @@ def _spans(text: str) -> Iterator[tuple[int, int]]:
 
 def _is_secret(name: str, joint: str, value: str, *, quoted: bool) -> bool:
     """Training logs are full of tokens and keys that are no secret: `eos_token`, `key: loss`."""
-    assigned = "=" in joint or ":" in joint
-    if not (assigned or name.startswith("--")) or len(value) < len(MASK):
+    if len(value) < len(MASK) or re.fullmatch(_STAND_IN, value):
         return False
-    if re.fullmatch(_STAND_IN, value):
-        return False
+    if not ("=" in joint or ":" in joint or name.startswith("--")):
+        # A table of the environment has only spaces after each name, and so has prose.
+        return name.isupper() and "_" in name and _is_key(value)
     word = name.lower().replace("-", "_")
     if word.endswith(("password", "passwd", "passphrase")) or name.endswith(("_PASS", "_PWD")):
         code = re.fullmatch(r"(?i)[\w.]*(?:passw\w*|getpass.*)", value)
@@ -102,6 +104,10 @@ def _is_secret(name: str, joint: str, value: str, *, quoted: bool) -> bool:
         return bool((quoted or (name.isupper() and "=" in joint)) and len(value) >= 6) or (
             len(value) >= 8 and _looks_random(value)
         )
+    return _is_key(value)
+
+
+def _is_key(value: str) -> bool:
     return len(value) >= 16 and not value.startswith(("/", "~")) and _looks_random(value)
 
 

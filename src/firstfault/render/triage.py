@@ -11,6 +11,7 @@ from firstfault.render.screen import Screen
 
 _MOST_CAUSES = 10
 _MOST_HOSTS = 8
+_MOST_EARLIER = 3
 
 
 def as_text(
@@ -27,7 +28,7 @@ def as_markdown(triage: Triage, *, verbose: bool = False, redacted: bool = False
     report = _Markdown(verbose)
     jobs, results, _ = words.tally(triage)
     report.heading(f"{jobs}: {results}", 2)
-    report.labelled(_totals(triage, verbose))
+    report.labelled(words.totals(triage, None if verbose else _MOST_EARLIER))
     report.causes(triage)
     report.hosts(triage)
     report.bullets([inline(text) for _, text in report.skipped(triage.skipped, 3)], "Not read")
@@ -35,18 +36,10 @@ def as_markdown(triage: Triage, *, verbose: bool = False, redacted: bool = False
     return str(report)
 
 
-def _totals(triage: Triage, verbose: bool) -> list[tuple[str, str]]:
-    rows = [
-        ("time lost", words.time_lost(triage)),
-        ("restarts", words.earlier(triage, None if verbose else 3)),
-    ]
-    return [row for row in rows if row[1]]
-
-
 class _Text(Screen):
     def totals(self, triage: Triage) -> None:
         jobs, results, tone = words.tally(triage)
-        rows = _totals(triage, self.verbose)
+        rows = words.totals(triage, None if self.verbose else _MOST_EARLIER)
         column = max(map(len, [jobs, *(label for label, _ in rows)])) + 2
         self.field(f"{jobs}:", results, column=column, label_style=tone, style="strong")
         for label, text in rows:
@@ -61,8 +54,9 @@ class _Text(Screen):
         digits = max(len(f"{shown[0].jobs:,}"), len("jobs"))
         column = digits + wide + 2
         self.verbatim(f"{'jobs':>{digits}}{'time' if wide else '':>{wide}}  cause", "label")
+        doubts = words.doubts(triage)
         for cause, time in zip(shown, times, strict=True):
-            doubt = words.doubt(cause)
+            doubt = doubts[cause.id]
             self.field(
                 f"{cause.jobs:>{digits},}{time if wide else '':>{wide}}",
                 cause.title + (f" ({doubt})" if doubt else ""),
@@ -140,11 +134,12 @@ class _Markdown(Document):
         shown = self.few(triage.causes, _MOST_CAUSES)
         if not shown:
             return
+        doubts = words.doubts(triage)
         rows = [
             (
                 f"{cause.jobs:,}",
                 words.time_cell(cause.time_lost, cause.jobs),
-                inline(cause.title) + (f" ({doubt})" if (doubt := words.doubt(cause)) else ""),
+                inline(cause.title) + (f" ({doubt})" if (doubt := doubts[cause.id]) else ""),
                 code(cause.id),
             )
             for cause in shown

@@ -31,14 +31,21 @@ def tally(triage: Triage) -> tuple[str, str, Tone]:
     return count(len(triage.jobs), "job"), ", ".join(parts), tone
 
 
-def time_lost(triage: Triage) -> str:
+def totals(triage: Triage, most: int | None) -> list[tuple[str, str]]:
+    """What stands under the tally, as (label, text); `most` causes of restarts are named."""
+    rows = [("time lost", _time_lost(triage)), ("restarts", _earlier(triage, most))]
+    return [row for row in rows if row[1]]
+
+
+def _time_lost(triage: Triage) -> str:
     lost = triage.time_lost
     if not lost.seconds:
         return ""
-    failed = sum(job.outcome != "no-failure" for job in triage.jobs)
+    failed = [job for job in triage.jobs if job.outcome != "no-failure"]
     hours = lost.rank_seconds / 3600
-    by_ranks = f", or {hours:,.0f} rank-hours," if hours >= 2 else ""
-    known = "" if lost.jobs == failed else f" ({lost.jobs:,} of {failed:,} have time stamps)"
+    at_least = "at least " * any(job.seconds and not job.world_size for job in failed)
+    by_ranks = f", or {at_least}{hours:,.0f} rank-hours," if hours >= 2 else ""
+    known = f" ({lost.jobs:,} of {len(failed):,} have time stamps)" * (lost.jobs < len(failed))
     return f"{duration(lost.seconds)}{by_ranks} in jobs that then failed{known}"
 
 
@@ -49,10 +56,17 @@ def time_cell(lost: TimeLost, jobs: int) -> str:
     return text + "+" * (lost.jobs < jobs) if lost.seconds else ""
 
 
-def doubt(cause: CauseCount) -> str:
-    if not cause.inferred:
-        return ""
-    return "likely" if cause.inferred == cause.jobs else f"likely in {cause.inferred:,}"
+def doubts(triage: Triage) -> dict[str, str]:
+    """For each cause's id, how far it falls short of confirmed: a symptom is not the cause."""
+    unknown = Counter(job.cause_id for job in triage.jobs if job.confidence == "unknown")
+    return {
+        cause.id: ", ".join(
+            word if jobs == cause.jobs else f"{word} in {jobs:,}"
+            for word, jobs in (("likely", cause.inferred), ("cause unknown", unknown[cause.id]))
+            if jobs
+        )
+        for cause in triage.causes
+    }
 
 
 def message(failure: Failure) -> str:
@@ -103,7 +117,7 @@ def advice(triage: Triage) -> list[tuple[str, str]]:
     return rows + [("note", note) for note in triage.notes]
 
 
-def earlier(triage: Triage, most: int | None) -> str:
+def _earlier(triage: Triage, most: int | None) -> str:
     if not triage.earlier:
         return ""
     launches = sum(cause.launches for cause in triage.earlier)

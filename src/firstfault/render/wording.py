@@ -207,6 +207,17 @@ def job_facts(job: Job) -> list[tuple[str, str]]:
     return [fact for fact in facts if fact[1]]
 
 
+def hosts_text(diagnosis: Diagnosis, most: int | None) -> str:
+    """The job's hosts with their ranks, those where it began first."""
+    ranks_of = diagnosis.job.hosts
+    blamed = set(diagnosis.cause.hosts if diagnosis.cause else ())
+    hosts = [
+        f"{host} ({name_ranks(ranks_of[host])})" if ranks_of[host] else host
+        for host in sorted(ranks_of, key=lambda host: host not in blamed)
+    ]
+    return name_hosts(hosts, most or len(hosts))
+
+
 def moment_text(moment: Moment) -> str:
     what = f"{name_ranks(moment.ranks)}: {moment.what}" if moment.ranks else moment.what
     return " ".join(filter(None, (moment.time, what, f"({place(moment.evidence)})")))

@@ -64,6 +64,9 @@ def _examine(files: JobFiles, causes: Sequence[Path]) -> Examined:
     )
     # A job with nothing to say on one of its streams is the rule, and no loss.
     skipped = tuple(item for item in diagnosis.skipped if item.why != "empty")
+    if unread := len(by_hosts[:-_MOST_REREADS]):
+        why = f"{unread:,} of its {len(by_hosts):,} earlier host faults were not traced to a host"
+        skipped += (Skipped(files.name, why),)
     return Examined(triaged, launches[0].cause, tuple(launches), earlier, skipped)
 
 

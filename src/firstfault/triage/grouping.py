@@ -18,6 +18,7 @@ from firstfault.read.run_folder.layout import MARKER
 from firstfault.read.saved_diagnosis import is_saved_diagnosis
 from firstfault.read.sources.streams import reason
 from firstfault.read.sources.walk import Walker, natural_key
+from firstfault.render.own import is_own_report
 from firstfault.triage import names
 from firstfault.triage.names import Key
 
@@ -58,7 +59,10 @@ def find_jobs(
         else:
             loose.append(file)
     logs = _logs_among(loose, skipped)
-    for key, members in _by_name(logs):
+    companions = [file for file in logs if names.is_companion(basename(file.path))]
+    for key, members in _by_name(f for f in logs if not names.is_companion(basename(f.path))):
+        groups[key] += members
+    for key, members in _by_name(_attach(companions, groups.values())):
         groups[key] += members
     return _described(groups.values(), files, sorted(file.path for file in logs), runs)
 
@@ -91,15 +95,14 @@ def _logs_among(files: Sequence[_File], skipped: list[Skipped]) -> list[_File]:
     logs: list[_File] = []
     others: list[_File] = []
     for file in files:
-        wanted = names.is_log(basename(file.path)) and _TRACKERS.isdisjoint(file.below_root)
-        (logs if wanted or not file.root else others).append(file)
+        (logs if not file.root or _is_output(file) else others).append(file)
     # A diagnosis that was saved beside its log would count the job twice.
     taken = {names.place(file.path).key for file in logs} if others else set()
     folders = {dirname(file.path) for file in logs}
     passed_over: Counter[str] = Counter()
     for file in others:
         name = basename(file.path)
-        if name.endswith(".json") and _holds_diagnosis(file.path):
+        if name.endswith(".json") and is_saved_diagnosis(_head(file.path)):
             beside = name == "diagnosis.json" and dirname(file.path) in folders
             if not beside and names.place(file.path).key not in taken:
                 logs.append(file)
@@ -112,15 +115,35 @@ def _logs_among(files: Sequence[_File], skipped: list[Skipped]) -> list[_File]:
     return logs
 
 
-def _holds_diagnosis(path: str) -> bool:
+def _is_output(file: _File) -> bool:
+    if not names.is_log(basename(file.path)) or not _TRACKERS.isdisjoint(file.below_root):
+        return False
+    return not (file.path.endswith(".txt") and is_own_report(_head(file.path)))
+
+
+def _head(path: str) -> bytes:
+    """Why a file cannot be read is for `explain` to say."""
     try:
         with open(path, "rb") as file:  # noqa: PTH123
-            return is_saved_diagnosis(file.read(1024))
+            return file.read(1024)
     except OSError:
-        return False
+        return b""
 
 
-def _by_name(logs: Sequence[_File]) -> Iterable[tuple[Key, list[_File]]]:
+def _attach(companions: Sequence[_File], jobs: Iterable[list[_File]]) -> list[_File]:
+    """Add each to the job that has its folder to itself. Gives those that found none."""
+    jobs_in: dict[str, list[list[_File]]] = defaultdict(list)
+    for job in jobs if companions else ():
+        for folder in {dirname(file.path) for file in job}:
+            jobs_in[folder].append(job)
+    left: list[_File] = []
+    for file in companions:
+        beside = jobs_in[dirname(file.path)]
+        (beside[0] if len(beside) == 1 else left).append(file)
+    return left
+
+
+def _by_name(logs: Iterable[_File]) -> Iterable[tuple[Key, list[_File]]]:
     families: dict[Key, list[tuple[str | None, _File]]] = defaultdict(list)
     for file in logs:
         key, part = names.place(file.path)

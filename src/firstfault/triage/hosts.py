@@ -6,12 +6,15 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import NamedTuple, TypeVar
 
 from firstfault.model.cause import Cause
 from firstfault.model.ranks import name_hosts
 from firstfault.model.report import Finding
 from firstfault.model.triage import BlamedHost, HostFault, Standing
+from firstfault.read.log.clock import seconds
 
 # Faults that a program can bring on itself, but that a sick machine causes too.
 _AMBIGUOUS = frozenset({
@@ -22,7 +25,7 @@ _CHANCE = 0.01  # that any host at all would gather so many of them by luck
 _MANY_HOSTS = 4
 _STANDINGS: tuple[Standing, ...] = ("exclude", "suspect", "watch")
 _HOST_NAME = re.compile(r"(?!localhost\b|127\.|0\.0\.0\.0)[A-Za-z0-9][\w.-]*", re.ASCII)
-_SECONDS = re.compile(r"(?<=\d\d:\d\d):\d\d(?:[.,]\d+)?")
+_ONE_EVENT_SECONDS = 60
 
 
 class Launch(NamedTuple):
@@ -33,19 +36,20 @@ class Launch(NamedTuple):
     in_pods: bool = False
 
 
+_Timed = TypeVar("_Timed", Launch, HostFault)
+
+
 class Blame(NamedTuple):
     hosts: tuple[BlamedHost, ...]
     notes: tuple[str, ...]
 
 
 def is_hosts_fault(cause: Cause | None) -> bool:
-    """Whether the catalogue lays this cause on the machine, as it does a broken driver."""
+    """Whether the catalogue lays this cause on the machine, or on what is installed there."""
     if cause is None:
         return False
-    return cause.action == "exclude-host" or (cause.scope, cause.category) == (
-        "host",
-        "environment",
-    )
+    is_installed = cause.scope == "host" and cause.category == "environment"
+    return cause.action == "exclude-host" or is_installed
 
 
 def blame(launches: Sequence[Launch], catalogue: Mapping[str, Cause], min_faults: int) -> Blame:
@@ -53,44 +57,41 @@ def blame(launches: Sequence[Launch], catalogue: Mapping[str, Cause], min_faults
     short = _short_names(host for launch in launches for host in _all_hosts(launch))
     jobs_of: dict[str, set[str]] = defaultdict(set)
     began: dict[str, dict[str, list[Launch]]] = defaultdict(lambda: defaultdict(list))
+    causes: dict[str, Finding] = {}
     for launch in launches:
         took_part = {short[host] for host in _all_hosts(launch)}
         for host in took_part:
             jobs_of[host].add(launch.job)
         if launch.cause:
+            causes[launch.cause.id] = launch.cause
             for host in _singled_out(launch.cause, took_part, short):
                 began[launch.cause.id][host].append(launch)
 
-    sure: dict[str, list[HostFault]] = defaultdict(list)
-    unsure: dict[str, list[HostFault]] = defaultdict(list)
+    records: dict[str, _Record] = defaultdict(_Record)
     notes = []
     for cause_id, by_host in began.items():
-        entry = catalogue.get(cause_id)
-        first = next(iter(by_host.values()))[0].cause
-        assert first is not None
-        broken = first.action == "exclude-host"
-        if broken or is_hosts_fault(entry):
-            if len(by_host) >= _MANY_HOSTS and 2 * len(by_host) > len(jobs_of):
+        is_broken = causes[cause_id].action == "exclude-host"
+        if is_broken or is_hosts_fault(catalogue.get(cause_id)):
+            is_shared = len(by_host) >= _MANY_HOSTS and 2 * len(by_host) > len(jobs_of)
+            if is_shared:
                 notes.append(
                     f"{cause_id} began on {len(by_host):,} of the {len(jobs_of):,} hosts that the"
                     " logs name: look for a cause that they share."
                 )
-                if not broken:
-                    continue
             for host, own in by_host.items():
-                sure[host] += _incidents(cause_id, own)
-        elif first.category in _AMBIGUOUS:
+                if is_broken:
+                    records[host].broken += _incidents(cause_id, own)
+                elif not is_shared:
+                    records[host].mismatched += _incidents(cause_id, own)
+        elif causes[cause_id].category in _AMBIGUOUS:
             for host, faults in _gathered(cause_id, by_host, jobs_of, max(min_faults, 2)):
-                unsure[host] += faults
+                records[host].gathered += faults
 
     pods = {short[host] for launch in launches if launch.in_pods for host in _all_hosts(launch)}
-    hosts = []
-    for host in {*sure, *unsure}:
-        repeated = _occasions(sure[host]) >= min_faults
-        standing: Standing = "suspect" if repeated or unsure[host] else "watch"
-        if repeated and host not in pods:
-            standing = "exclude"
-        hosts.append(BlamedHost(host, standing, (*sure[host], *unsure[host]), len(jobs_of[host])))
+    hosts = [
+        BlamedHost(host, record.standing(min_faults, host in pods), record.all, len(jobs_of[host]))
+        for host, record in records.items()
+    ]
     hosts.sort(key=lambda host: (_STANDINGS.index(host.standing), -len(host.faults), host.name))
     if in_pods := [host.name for host in hosts if host.name in pods]:
         notes.append(
@@ -98,6 +99,27 @@ def blame(launches: Sequence[Launch], catalogue: Mapping[str, Cause], min_faults
             " be excluded by name: `kubectl get pods -o wide` shows the nodes."
         )
     return Blame(tuple(hosts), tuple(notes))
+
+
+@dataclass
+class _Record:
+    """The faults that began on one host, by how much they prove."""
+
+    broken: tuple[HostFault, ...] = ()  # the machine's own
+    # Its driver does not suit the job's software, and either of the two may be the wrong one.
+    mismatched: tuple[HostFault, ...] = ()
+    gathered: tuple[HostFault, ...] = ()  # ambiguous, but more than chance explains
+
+    @property
+    def all(self) -> tuple[HostFault, ...]:
+        return self.broken + self.mismatched + self.gathered
+
+    def standing(self, min_faults: int, is_pod: bool) -> Standing:
+        # One event can show as two causes: a lost GPU in one job, a failed link in the next.
+        if len(_at_once(self.broken)) >= min_faults and not is_pod:
+            return "exclude"
+        is_repeated = len(_at_once(self.broken + self.mismatched)) >= min_faults
+        return "suspect" if is_repeated or self.gathered else "watch"
 
 
 def _all_hosts(launch: Launch) -> list[str]:
@@ -119,30 +141,33 @@ def _singled_out(cause: Finding, took_part: set[str], short: Mapping[str, str]) 
     return origins if few and cause.confidence != "unknown" else set()
 
 
-def _incidents(cause_id: str, launches: Iterable[Launch]) -> list[HostFault]:
+def _incidents(cause_id: str, launches: Iterable[Launch]) -> tuple[HostFault, ...]:
     """A node that dies under eight jobs has failed once. So has one whose log was copied."""
-    together: dict[object, list[Launch]] = defaultdict(list)
-    for number, launch in enumerate(launches):
-        together[_minute(launch.time) or number].append(launch)
-    return [
+    return tuple(
         HostFault(
             cause_id,
             tuple(dict.fromkeys(launch.job for launch in same)),
             same[0].time,
             next(iter(same[0].cause.evidence), None) if same[0].cause else None,
         )
-        for same in together.values()
-    ]
+        for same in _at_once(launches)
+    )
 
 
-def _occasions(faults: Sequence[HostFault]) -> int:
-    """One event can show as two causes: a lost GPU in one job, a failed link in the next."""
-    return len({_minute(fault.time) or number for number, fault in enumerate(faults)})
+def _at_once(events: Iterable[_Timed]) -> list[list[_Timed]]:
+    """Each event with those of the minute after it; one with no time stands alone.
 
-
-def _minute(time: str | None) -> str | None:
-    """Month, day, hour and minute, which is what Slurm's, torch's and loggers' stamps share."""
-    return time and re.sub(r"\D", "", _SECONDS.sub("", time))[-8:]
+    They are not chained, or a host that fails a job every few seconds would have failed once.
+    """
+    timed = [(seconds(event.time or ""), event) for event in events]
+    groups = [[event] for at, event in timed if at is None]
+    start = -math.inf
+    for at, event in sorted(((at, e) for at, e in timed if at is not None), key=itemgetter(0)):
+        if at - start >= _ONE_EVENT_SECONDS:
+            start = at
+            groups.append([])
+        groups[-1].append(event)
+    return groups
 
 
 def _gathered(
@@ -150,7 +175,7 @@ def _gathered(
     by_host: Mapping[str, Sequence[Launch]],
     jobs_of: Mapping[str, set[str]],
     fewest: int,
-) -> Iterable[tuple[str, list[HostFault]]]:
+) -> Iterable[tuple[str, tuple[HostFault, ...]]]:
     """The hosts that met this cause more often than its rate on all the others explains."""
     faults = {
         host: _incidents(cause_id, (launch for launch in own if not _is_leaders(launch)))

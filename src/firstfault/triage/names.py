@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from firstfault.read.names import ATTEMPT_FOLDER, SUBMITIT
 from firstfault.read.run_folder.layout import DEFAULT_PARENT
 
 _PACKED = re.compile(r"\.(?:gz|bz2|xz|zst|zstd)$")
@@ -22,8 +23,12 @@ _OUTPUT_WORD = re.compile(rf"{_STREAM.pattern}|trace|slurm|console|(?<![a-z])job
 _NOT_OUTPUT = re.compile(
     r"(?:.*requirements|constraints|readme|licen[cs]e|merges|vocab|hostfile|cmakelists|latest)"
 )
+# What is collected beside a job's output: NCCL's own log, dumps, and the views of other tools.
+_COMPANION = re.compile(
+    r"(?:nccl(?:[._-]debug)?(?:\.|$)|nccl[_-]debug|dmesg|sacct"
+    r"|(?:describe|stacks|ras)(?![a-z]).*\.txt|.*trace_(?:rank_?)?\d)(?!.*\.(?:out|err)$)"
+)
 
-_SUBMITIT = re.compile(r"(\d+(?:_\d+)?)_\d+_log")
 _NAMED_ID = re.compile(r"(?<![a-z])(?:slurm|job(?:[_-]?id)?)[_.-]?$")
 _NUMBER = re.compile(r"(?<!\d)(\d{1,8})(?![a-z\d])(?:[_-](\d{1,5})(?![a-z\d]))?")
 _DATE = re.compile(
@@ -34,11 +39,11 @@ _DATE = re.compile(
 _SETTINGS = "seed|steps?|iters?|epochs?|len|size|dim|port|lr|bs|fold|trial|run|exp|ckpt|checkpoint"
 _SETTING = re.compile(rf"(?<![a-z])(?:{_SETTINGS})[_=-]?\d[\w.=-]*")
 _BEFORE_SETTING = re.compile(rf"(?:(?:{_SETTINGS})[_=-]?|[a-z=]|\d\.)$")
+# Wider than `read.names.stated_rank`: a local rank or a node also tells one job's files apart.
 _PART = re.compile(
     r"(?<![a-z])(?<!lora[_-])(?:(?:local|global|node)[_-]?)?"
-    r"(?:(?:rank|node|worker|host|machine)[_.-]?(?P<index>\d+)|master|worker)(?![a-z\d])"
+    r"(?:(?:rank|node|master|worker|host|machine)[_.-]?(?P<index>\d+)|master|worker)(?![a-z\d])"
 )
-_ATTEMPT = re.compile(r"attempt_\d+")
 # torchrun adds eight random characters to the rendezvous id, once on each node.
 _RENDEZVOUS = re.compile(r"(\d{4,8})_\w{8}")
 _RUN_FOLDER = re.compile(r"(?:slurm|pbs|lsf)-(\d+)")
@@ -67,10 +72,15 @@ def is_log(name: str) -> bool:
     return bool(_OUTPUT_WORD.search(name))
 
 
+def is_companion(name: str) -> bool:
+    """Whether it is evidence on a job that has a log besides."""
+    return bool(_COMPANION.match(name.lower()))
+
+
 def place(path: str) -> Placed:
     *folders, name = path.split("/")
     for depth, folder in enumerate(folders):
-        if _ATTEMPT.fullmatch(folder) and len(folders) == depth + 2:
+        if ATTEMPT_FOLDER.fullmatch(folder) and len(folders) == depth + 2:
             return Placed(_launcher_folder(folders[:depth]))
     name = _PACKED.sub("", name.lower())
     if _ARCHIVE.search(name):
@@ -141,8 +151,8 @@ def _job_id(name: str) -> str | None:
         return re.sub(r"\D", "_", found[1])
     suffix = _LOG.search(name)
     stem = name[: suffix.start()] if suffix else name.removesuffix(".json")
-    if found := _SUBMITIT.fullmatch(stem):
-        return found[1]
+    if found := SUBMITIT.fullmatch(stem):
+        return found["job"] + (found["array"] or "")
     stem = _DATE.sub("date", stem)
     fewest = 5 if suffix is None or suffix[1] in ("log", "txt") else 4
     numbers = [found for at in range(len(stem)) if (found := _NUMBER.match(stem, at))]

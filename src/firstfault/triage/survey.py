@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -11,12 +10,14 @@ from firstfault.catalogue.loader import load
 from firstfault.model.errors import InputError
 from firstfault.model.report import Skipped
 from firstfault.model.triage import Triage
+from firstfault.read.cores import usable_cores
+from firstfault.render.secrets import mask
 from firstfault.triage.examine import Examined, examine
 from firstfault.triage.grouping import find_jobs
 from firstfault.triage.pool import Died, in_parallel
 from firstfault.triage.summary import summarise
 
-MOST_WORKERS = 8  # by default: a login node is shared
+_MOST_WORKERS = 8  # by default: a login node is shared
 
 
 def survey(
@@ -37,7 +38,8 @@ def survey(
     # The largest first, so that no worker is left alone with a large one at the end.
     by_size = sorted(jobs, key=lambda job: -job.size)
     work = partial(examine, causes=causes)
-    for job, result in in_parallel(work, by_size, workers or min(_cores(), MOST_WORKERS)):
+    workers = workers or min(usable_cores(), _MOST_WORKERS)
+    for job, result in in_parallel(work, by_size, workers):
         results[job.name] = _obituary(job.name, result) if isinstance(result, Died) else result
         progress(len(results), len(jobs))
     in_order = [results[job.name] for job in jobs]
@@ -46,12 +48,8 @@ def survey(
     if not examined:
         why = f"{skipped[0].what}: {skipped[0].why}" if skipped else "there are no files"
         raise InputError(f"no job could be read: {why}")
-    return summarise(examined, skipped, catalogue, min_faults)
-
-
-def _cores() -> int:
-    """Those that this process may use: inside an allocation, fewer than the machine has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Each diagnosis is masked already, but the names of jobs and the reasons for skipping are not.
+    return mask(summarise(examined, skipped, catalogue, min_faults))
 
 
 def _obituary(name: str, died: Died) -> Skipped:

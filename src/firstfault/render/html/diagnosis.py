@@ -14,6 +14,7 @@ from firstfault.render.html.quotes import quote, quotes
 from firstfault.render.html.rank_map import NAMES, RankMap, sign
 
 _MOST_FRAMES_OPEN = 12
+_MOST_HOSTS_NAMED = 16
 
 
 def sections(diagnosis: Diagnosis) -> Markup:
@@ -107,26 +108,27 @@ def _stack(stack: Sequence[Frame], opened: bool) -> Markup | None:
     return tag("details", label, listing, cls="ff-quote", open="open" if opened else None)
 
 
-def _parts(diagnosis: Diagnosis, ranks: RankMap) -> list[str]:
-    """The sign of each moment. Only one is the first fault: its rank is torn down later, too."""
-    cause = diagnosis.cause
-    stated = cause.evidence[:1] if cause and cause.confidence != "unknown" else ()
-    parts: list[str] = []
-    for moment in diagnosis.timeline:
-        part = (
-            "origin"
-            if not moment.ranks and moment.evidence in stated
-            else ranks.part_of(moment.ranks)
-        )
-        parts.append("none" if part == "origin" and part in parts else part)
-    return parts
+def _signs(diagnosis: Diagnosis, ranks: RankMap) -> list[Markup]:
+    """The first fault's sign goes only where the cause is quoted, and not on its rank's teardown.
+
+    So a rank that hung in silence leaves no such moment.
+    """
+    parts = [ranks.part_of(moment.ranks) for moment in diagnosis.timeline]
+    parts = ["none" if part == "origin" else part for part in parts]
+    if (cause := diagnosis.cause) and cause.confidence != "unknown":
+        quoted = set(map(wording.place, cause.evidence))
+        for at, moment in enumerate(diagnosis.timeline):
+            if moment.ranks == cause.ranks and wording.place(moment.evidence) in quoted:
+                parts[at] = "origin"
+                break
+    return list(map(sign, parts))
 
 
 def _timeline(diagnosis: Diagnosis, ranks: RankMap) -> Markup | None:
     steps = [
         tag(
             "li",
-            sign(part),
+            mark,
             tag(
                 "p",
                 moment.time and tag("span", moment.time, " ", cls="ff-time"),
@@ -135,7 +137,7 @@ def _timeline(diagnosis: Diagnosis, ranks: RankMap) -> Markup | None:
             ),
             quote(moment.evidence),
         )
-        for moment, part in zip(diagnosis.timeline, _parts(diagnosis, ranks), strict=True)
+        for moment, mark in zip(diagnosis.timeline, _signs(diagnosis, ranks), strict=True)
     ]
     return tag("ol", steps, cls="ff-timeline") if steps else None
 
@@ -156,6 +158,8 @@ def _finding(finding: Finding) -> Markup:
 
 def _job(diagnosis: Diagnosis) -> list[tuple[str, str]]:
     rows = wording.job_facts(diagnosis.job)
+    if diagnosis.job.hosts:
+        rows.append(("hosts", wording.hosts_text(diagnosis, _MOST_HOSTS_NAMED)))
     if len(diagnosis.attempts) > 1:
         rows += [
             (

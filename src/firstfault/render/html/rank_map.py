@@ -77,9 +77,10 @@ class RankMap:
             return None
         if self._small:
             return join(self._legend(), self._cards(self._blocks))
-        usual = Counter(block.part for block in self._blocks).most_common(1)[0][0]
+        commonest, times = Counter(block.part for block in self._blocks).most_common(1)[0]
+        usual = {"victim", "none", *([commonest] if times > _MOST_CARDS else [])}
         odd = sorted(
-            (block for block in self._blocks if block.part not in (usual, "victim", "none")),
+            (block for block in self._blocks if block.part not in usual),
             key=lambda block: _ORDER.index(block.part),
         )
         rest = len(odd) - _MOST_CARDS

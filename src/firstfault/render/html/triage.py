@@ -15,13 +15,12 @@ _MOST_FAILURES_OPEN = 5
 
 def render_page(triage: Triage, *, redacted: bool = False) -> str:
     jobs, results, tone = words.tally(triage)
-    exclude = triage.exclude and f"Hosts to exclude: {', '.join(triage.exclude)}"
-    facts = (exclude, words.time_lost(triage), words.earlier(triage, 6))
+    facts = [("hosts to exclude", ", ".join(triage.exclude)), *words.totals(triage, 6)]
     header = tag(
         "header",
         tag("p", tag("span", "triage", cls="ff-label"), cls="ff-top"),
         tag("h1", f"{jobs}: {results}"),
-        (tag("p", f"{fact}.") for fact in facts if fact),
+        (tag("p", f"{label.capitalize()}: {text}.") for label, text in facts if text),
         cls=f"ff-verdict ff-{tone}",
     )
     anchors = {cause.id: f"cause-{number}" for number, cause in enumerate(triage.causes)}
@@ -29,7 +28,7 @@ def render_page(triage: Triage, *, redacted: bool = False) -> str:
     return page(
         f"triage of {jobs}",
         header,
-        section("What fails most", _ranking(triage.causes, anchors)),
+        section("What fails most", _ranking(triage, anchors)),
         section(
             "Hosts where infrastructure faults began",
             definitions(words.advice(triage)),
@@ -42,12 +41,13 @@ def render_page(triage: Triage, *, redacted: bool = False) -> str:
     )
 
 
-def _ranking(causes: Sequence[CauseCount], anchors: dict[str, str]) -> Markup | None:
+def _ranking(triage: Triage, anchors: dict[str, str]) -> Markup | None:
+    causes, doubts = triage.causes, words.doubts(triage)
     rows = [
         (
             f"{cause.jobs:,}",
             tag("span", cls="ff-bar", style=f"width: {cause.jobs / causes[0].jobs:.0%}"),
-            (tag("a", cause.title, href=f"#{anchors[cause.id]}"), _doubt(cause)),
+            (tag("a", cause.title, href=f"#{anchors[cause.id]}"), _badge(doubts[cause.id])),
             words.time_cell(cause.time_lost, cause.jobs),
         )
         for cause in causes
@@ -56,15 +56,14 @@ def _ranking(causes: Sequence[CauseCount], anchors: dict[str, str]) -> Markup | 
     return tag("div", ranking, cls="ff-ranking") if rows else None
 
 
-def _doubt(cause: CauseCount) -> Markup | None:
-    return join(" ", tag("span", doubt, cls="ff-badge")) if (doubt := words.doubt(cause)) else None
+def _badge(text: str) -> Markup | None:
+    return join(" ", tag("span", text, cls="ff-badge")) if text else None
 
 
 def _host(host: BlamedHost) -> Markup:
-    badge = tag("span", host.standing, cls="ff-badge")
     return tag(
         "div",
-        tag("h3", tag("b", host.name), " ", badge, " ", words.record(host)),
+        tag("h3", tag("b", host.name), _badge(host.standing), " ", words.record(host)),
         (quote(fault.evidence) for fault in host.faults if fault.evidence),
         cls="ff-card ff-blamed" if host.standing == "exclude" else "ff-card",
     )
@@ -79,16 +78,16 @@ def _cause(cause: CauseCount, anchor: str) -> Markup:
 
 
 def _failure(failure: Failure) -> Markup:
+    where = words.where(failure)
     label = tag(
         "summary",
-        tag("span", wording.count(len(failure.jobs), "job")),
+        tag("span", wording.count(len(failure.jobs), "job"), where and f" at {where}"),
         tag("span", quoting.clipped(words.message(failure), 200), cls="ff-preview"),
     )
-    rows = [("in your code", words.where(failure)), ("jobs", ", ".join(failure.jobs))]
     body = tag(
         "div",
         failure.evidence and quote(failure.evidence, opened=True),
-        definitions([row for row in rows if row[1]]),
+        definitions([("jobs", ", ".join(failure.jobs))]),
         cls="ff-inner",
     )
     return tag("details", label, body, cls="ff-quote")
