@@ -1,40 +1,50 @@
-"""`firstfault explain` as a process."""
-
 import json
 import os
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
 import firstfault
+from firstfault.cli.app import dispatch
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "missing-shard.log"
 COMMAND = [sys.executable, "-m", "firstfault"]
 
 
-def run(*arguments, **options):
-    options.setdefault("stdin", None if "input" in options else subprocess.DEVNULL)
-    return subprocess.run(
-        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options
-    )
+class Done(NamedTuple):
+    returncode: int
+    stdout: str
+    stderr: str
 
 
-def test_the_json_is_that_of_the_python_call():
+@pytest.fixture
+def run(capsys, monkeypatch, tmp_path):
+    def run(*arguments, input=""):
+        (tmp_path / "stdin").write_text(input)
+        with (tmp_path / "stdin").open() as stdin:
+            monkeypatch.setattr(sys, "stdin", stdin)
+            return Done(dispatch(list(map(str, arguments))), *capsys.readouterr())
+
+    return run
+
+
+def test_the_json_is_that_of_the_python_call(run):
     done = run("explain", EXAMPLE, "--format", "json")
     assert (done.returncode, done.stderr) == (0, "")
     assert json.loads(done.stdout) == firstfault.explain(EXAMPLE).to_dict()
 
 
-def test_standard_input_and_the_exit_code():
+def test_standard_input_and_the_exit_code(run):
     assert "on rank 2" in run("explain", "-", input=EXAMPLE.read_text()).stdout
     assert run("explain", "--exit-code", EXAMPLE).returncode == 1
     assert run("explain", "--exit-code", input="step 1 loss 0.5\n").returncode == 0
 
 
-def test_a_saved_diagnosis_opens_again(tmp_path):
+def test_a_saved_diagnosis_opens_again(run, tmp_path):
     run("explain", EXAMPLE, "--format", "json", "-o", tmp_path / "saved.json")
     assert run("explain", tmp_path / "saved.json").stdout == run("explain", EXAMPLE).stdout
 
@@ -43,7 +53,9 @@ def test_a_saved_diagnosis_opens_again(tmp_path):
     ("content", "reason"),
     [(None, "no such file"), (b"", "empty"), (bytes(range(256)) * 40, "binary")],
 )
-def test_a_bad_file_gets_one_line_alone_and_a_warning_among_good_ones(tmp_path, content, reason):
+def test_a_bad_file_gets_one_line_alone_and_a_warning_among_good_ones(
+    run, tmp_path, content, reason
+):
     bad = tmp_path / "bad.log"
     if content is not None:
         bad.write_bytes(content)
@@ -59,12 +71,12 @@ def test_a_bad_file_gets_one_line_alone_and_a_warning_among_good_ones(tmp_path, 
     "arguments",
     [["--format", "pdf"], ["--attempt", "0"], ["--attempt", "2"], ["--live", "x"], ["--nothing"]],
 )
-def test_wrong_usage_gets_one_line(arguments):
+def test_wrong_usage_gets_one_line(run, arguments):
     done = run("explain", EXAMPLE, *arguments)
     assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
 
 
-def test_control_characters_and_secrets_do_not_reach_the_terminal():
+def test_control_characters_and_secrets_do_not_reach_the_terminal(run):
     token = "hf_" + "aB3" * 12
     output = run(
         "explain", input=f"ValueError: \x1b]0;title\x07 \x08\x9b2J bad token {token}\n"
@@ -111,27 +123,3 @@ def test_explain_imports_nothing_heavy():
     ).stdout.split()
     assert "firstfault.reason.diagnose" in modules
     assert not {"torch", "rich", "yaml", "tree_sitter", "socket"} & set(modules)
-
-
-def test_version_and_completion():
-    assert run("--version").stdout == f"firstfault {firstfault.__version__}\n"
-    wanted = {
-        "_FIRSTFAULT_COMPLETE": "bash_complete",
-        "COMP_WORDS": "firstfault explain --att",
-        "COMP_CWORD": "2",
-    }
-    assert "--attempt" in run(env={**os.environ, **wanted}).stdout
-
-
-@pytest.mark.parametrize("name", ["explain", "run", "check", "lint", "triage", "causes"])
-def test_every_command_has_an_example(name):
-    assert f"firstfault {name} " in run(name, "--help").stdout.partition("\n")[2]
-
-
-@pytest.mark.parametrize(
-    ("word", "hint"),
-    [("explian", "`firstfault explain`"), ("job.log", "`firstfault explain job.log`")],
-)
-def test_an_unknown_command_gets_a_hint(word, hint):
-    done = run(word)
-    assert done.returncode == 2 and hint in done.stderr

@@ -53,6 +53,13 @@ def test_an_input_is_never_overwritten(command, name, capsys):
     assert Path(name).read_bytes() == (EXAMPLES / name).read_bytes()
 
 
+def test_a_log_in_an_input_folder_is_kept_and_an_old_report_is_not(capsys):
+    assert dispatch(["explain", ".", "-o", "missing-shard.log"]) == 2
+    assert "it is one of the inputs" in capsys.readouterr().err
+    Path("report.txt").write_text("old")
+    assert dispatch(["explain", ".", "-o", "report.txt"]) == 0
+
+
 def test_lint_says_where_a_launch_command_goes(capsys):
     assert dispatch(["lint", "torchrun", "--nproc-per-node", "2", "train.py"]) == 2
     assert "a launch command goes after --" in capsys.readouterr().err

@@ -1,6 +1,4 @@
 import io
-import os
-import pty
 import subprocess
 import sys
 import termios
@@ -8,11 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from firstfault.cli.output import check_writable, emit, look, write
+from firstfault.cli.output import check_writable, emit, for_sharing, look, write
 from firstfault.model.errors import InputError
 from tests.render import samples
-
-TOKEN = "hf_" + "q7Zk2Lw9Xb4Tn8Vc1Rm5"
 
 
 @pytest.fixture(autouse=True)
@@ -21,20 +17,21 @@ def _plain_environment(monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
-@pytest.fixture
-def terminal():
-    ours, theirs = pty.openpty()
-    with os.fdopen(ours), os.fdopen(theirs, "w") as stream:
-        yield stream
-
-
 @pytest.mark.parametrize("redact", [True, False])
 @pytest.mark.parametrize("form", ["text", "json", "markdown", "html"])
-def test_secrets_go_from_every_format_and_names_from_those_to_share(form, redact, capsys):
-    emit(samples.hostile(f"/home/mara/a {TOKEN}", "id"), form, None, redact=redact)
-    report = capsys.readouterr().out
-    assert TOKEN not in report.replace("\\", "")
-    assert ("mara" not in report) == (redact and form in ("markdown", "html"))
+def test_names_go_from_the_formats_to_share(form, redact, capsys):
+    emit(samples.hostile("/home/mara/a", "id"), form, None, redact=redact)
+    assert ("mara" not in capsys.readouterr().out) == (redact and form in ("markdown", "html"))
+
+
+def test_the_users_of_this_machine_go_from_paths_of_any_shape(tmp_path, monkeypatch):
+    for name in ("mara", "jorn"):
+        (tmp_path / name).mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "mara"))
+    assert for_sharing(("/nfs/mara/a", "/mnt/jorn_data/b")) == (
+        "/nfs/user-1/a",
+        "/mnt/user-2_data/b",
+    )
 
 
 @pytest.mark.parametrize(
@@ -44,7 +41,7 @@ def test_secrets_go_from_every_format_and_names_from_those_to_share(form, redact
 def test_colour_on_a_terminal(environment, colour, terminal, monkeypatch):
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
-    assert look(None, terminal)["colour"] is colour
+    assert look(None, terminal.stream)["colour"] is colour
 
 
 def test_no_colour_in_a_pipe_unless_forced_and_never_in_a_file(monkeypatch):
@@ -57,8 +54,8 @@ def test_no_colour_in_a_pipe_unless_forced_and_never_in_a_file(monkeypatch):
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="needs termios.tcsetwinsize")
 @pytest.mark.parametrize(("columns", "width"), [(60, 60), (250, 100), (0, 100)])
 def test_the_width_is_the_terminals(columns, width, terminal):
-    termios.tcsetwinsize(terminal, (24, columns))
-    assert look(None, terminal)["width"] == width
+    termios.tcsetwinsize(terminal.stream, (24, columns))
+    assert look(None, terminal.stream)["width"] == width
 
 
 def test_an_ascii_locale_loses_no_report(monkeypatch):

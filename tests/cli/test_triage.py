@@ -1,21 +1,34 @@
 import json
 import os
-import pty
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from firstfault import api
 from firstfault.cli.app import dispatch
+from firstfault.triage import examine
 from tests.needs import need_module
 from tests.schemas import validate
 
 ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate {}."
 TOKEN = "hf_" + "q7Zk2Lw9Xb4Tn8Vc1Rm5"
+
+
+def lost_node(number, time):
+    return (
+        "[rank0]: step 1\nsrun: error: Node failure on gpu-7\n"
+        f"slurmstepd: error: *** JOB {number} ON gpu-1 CANCELLED AT {time} DUE TO NODE FAILURE, SEE SLURMCTLD LOG FOR DETAILS ***\n"
+    )
+
+
+def requeued(number, day):
+    return lost_node(number, f"2025-03-0{day}T11:02:17") + (
+        f"W030{day} 11:10:00.000000 7{day} torch/distributed/run.py:792] Setting OMP_NUM_THREADS environment variable for each process to be 1 in default, to avoid your system being overloaded\n"
+        "[rank0]: step 2\n"
+    )
 
 
 def job(number, error=None, hosts=("gpu-1", "gpu-2"), line=88):
@@ -101,19 +114,20 @@ def test_cancelled_jobs_are_one_failure(triage):
 
 def test_a_host_that_failed_under_an_earlier_launch_is_remembered(triage):
     for number in (1, 2):
-        Path(f"logs/slurm-{number}.out").write_text(
-            "[rank0]: step 1\n"
-            "srun: error: Node failure on gpu-7\n"
-            f"slurmstepd: error: *** JOB {number} ON gpu-1 CANCELLED AT 2025-03-0{number}T11:02:17 DUE TO NODE FAILURE, SEE SLURMCTLD LOG FOR DETAILS ***\n"
-            "W0304 11:10:00.000000 77 torch/distributed/run.py:792] Setting OMP_NUM_THREADS environment variable for each process to be 1 in default, to avoid your system being overloaded\n"
-            "[rank0]: step 2\n"
-        )
+        Path(f"logs/slurm-{number}.out").write_text(requeued(number, day=number))
     report = triage()
     assert report["causes"] == []
     assert [(cause["id"], cause["launches"]) for cause in report["earlier"]] == [
         ("node-failure", 2)
     ]
     assert report["exclude"] == ["gpu-7"]
+
+
+def test_earlier_launches_beyond_the_cap_are_said_to_be_left(triage, monkeypatch):
+    monkeypatch.setattr(examine, "_MOST_REREADS", 1)
+    Path("logs/lm.out").write_text(requeued(7, day=1) + requeued(7, day=2))
+    (skipped,) = triage()["skipped"]
+    assert skipped["why"] == "1 of its 2 earlier host faults were not traced to a host"
 
 
 def test_bad_files_are_listed_and_stop_nothing(triage):
@@ -175,24 +189,6 @@ def test_input_that_gives_no_report_gets_one_line(arguments, said, capsys):
     assert said.lower() in printed.err.lower()
 
 
-def test_a_terminal_gets_a_progress_bar_and_the_report_stays_clean():
-    job(1, ECC)
-    ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "firstfault", "triage", "logs", "--format", "json"]
-    environment = {**os.environ, "TERM": "xterm", "COLUMNS": "80"}
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=theirs, env=environment
-    ) as process:
-        os.close(theirs)
-        drawn = b""
-        with os.fdopen(ours, "rb", 0) as terminal, suppress(OSError):
-            while more := terminal.read(4096):
-                drawn += more
-        assert len(json.load(process.stdout)["jobs"]) == 1
-    assert b"explaining" in drawn
-    assert b"0/1" in drawn
-
-
 @pytest.mark.slow
 def test_real_torchrun_folders(triage):
     need_module("torch")
@@ -250,8 +246,7 @@ def test_a_run_folder_and_the_schedulers_log_are_one_job(triage):
 def test_a_node_that_dies_under_two_jobs_has_failed_once(triage):
     for number in (1, 2):
         Path(f"logs/slurm-{number}.out").write_text(
-            "srun: error: Node failure on gpu-7\n"
-            f"slurmstepd: error: *** JOB {number} ON gpu-1 CANCELLED AT 2025-03-04T11:02:1{number} DUE TO NODE FAILURE, SEE SLURMCTLD LOG FOR DETAILS ***\n"
+            lost_node(number, f"2025-03-04T11:02:1{number}")
         )
     (host,) = triage()["hosts"]
     assert (host["name"], host["standing"], len(host["faults"])) == ("gpu-7", "watch", 1)

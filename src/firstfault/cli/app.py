@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import signal
 import sys
 from importlib import import_module
@@ -16,6 +17,7 @@ from firstfault.model.errors import InputError
 # Each is a module here whose `command` returns the exit status, or None for 0.
 COMMANDS = ("explain", "run", "check", "lint", "triage", "causes")
 USAGE_ERROR = 2
+_BROKEN_PIPE = 128 + 13  # Windows has no signal.SIGPIPE
 
 
 class _LazyGroup(click.Group):
@@ -28,12 +30,8 @@ class _LazyGroup(click.Group):
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
         if args[0] not in COMMANDS and not args[0].startswith("-") and not ctx.resilient_parsing:
-            from difflib import get_close_matches
-
-            near = get_close_matches(args[0], COMMANDS, 1) or [f"explain {args[0]}"]
-            raise InputError(
-                f"there is no command {args[0]!r}: did you mean `firstfault {near[0]}`?"
-            )
+            meant = _meant(args[0])
+            raise InputError(f"there is no command {args[0]!r}: did you mean `firstfault {meant}`?")
         return super().resolve_command(ctx, args)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
@@ -44,22 +42,40 @@ class _LazyGroup(click.Group):
         return command
 
 
+def _meant(word: str) -> str:
+    """A word that is near no command is most likely a log."""
+    from difflib import get_close_matches
+
+    near = get_close_matches(word, [*COMMANDS, "--help", "--version"], 1)
+    return near[0] if near else f"explain {word}"
+
+
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, message="firstfault %(version)s")
 def root() -> None:
     """Find the first fault in a failed or hung distributed PyTorch job.
 
+    \b
     Example: firstfault explain slurm-4821.out
 
-    Shell completion: eval "$(_FIRSTFAULT_COMPLETE=bash_source firstfault)", or zsh_source.
+    \b
+    Completion in bash, in zsh (after compinit) and in fish:
+      eval "$(_FIRSTFAULT_COMPLETE=bash_source firstfault)"
+      eval "$(_FIRSTFAULT_COMPLETE=zsh_source firstfault)"
+      _FIRSTFAULT_COMPLETE=fish_source firstfault | source
     """
 
 
 def dispatch(arguments: list[str]) -> int:
     """Run one command line and give its exit status."""
     try:
-        status = root.main(arguments or ["--help"], "firstfault", standalone_mode=False)
-        sys.stdout.flush()
+        status = root.main(
+            arguments or ["--help"],
+            "firstfault",
+            standalone_mode=False,
+            # Left to itself, click writes help at least 50 columns wide.
+            terminal_width=min(shutil.get_terminal_size().columns, 80) - 2,
+        )
     except InputError as error:
         warn(str(error))
         return USAGE_ERROR
@@ -71,5 +87,5 @@ def dispatch(arguments: list[str]) -> int:
     except BrokenPipeError:
         # Python flushes standard output once more on its way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + 13
+        return _BROKEN_PIPE
     return status if isinstance(status, int) else 0

@@ -33,13 +33,14 @@ def command(
 
     WORDS are searched for. They may be an error message, in quotes.
 
+    \b
     Example: firstfault causes memlock-limit
     """
     from firstfault.catalogue.loader import load
     from firstfault.render import catalogue
     from firstfault.render.json import render_json
 
-    known = load(causes or ())
+    known = load(causes)
     chosen = list(known.values()) if not words else _choose(" ".join(words), known)
     in_full = verbose or len(chosen) == 1
     if form == "json":

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import gc
-import os
 import sys
 from pathlib import Path
 
 import click
 
 from firstfault.cli.options import ANY_PATH, causes_option, no_redact_option, report_options
-from firstfault.cli.output import check_writable, emit, warn
+from firstfault.cli.output import emit, warn
 from firstfault.cli.progress import reading
 from firstfault.model.errors import InputError
 from firstfault.model.facts import Observations
+from firstfault.read.cores import usable_cores
 
 _MOST_WARNINGS = 5
 _USUAL_JOBS = 4  # login nodes are shared
@@ -56,12 +56,12 @@ def command(
 
     A PATH is a log, a dump, a folder or an archive of one job; - is standard input.
 
+    \b
     Example: firstfault explain slurm-4821.out slurm-4821.err
     """
     from firstfault import api
 
     gc.disable()  # a large job makes many objects and no cycles; looking took a fifth of the time
-    check_writable(output)
     names, observations = _inputs([str(path) for path in paths], job, live)
     with reading(names) as progress:
         diagnosis = api.explain(
@@ -69,7 +69,7 @@ def command(
             attempt=attempt,
             causes=causes,
             observations=observations,
-            jobs=jobs or max(1, min(_USUAL_JOBS, _cores() // 2)),
+            jobs=jobs or max(1, min(_USUAL_JOBS, usable_cores() // 2)),
             progress=progress,
         )
     # The text report lists them too, and a terminal would show both.
@@ -81,10 +81,6 @@ def command(
         warn(f"skipped {len(skipped) - _MOST_WARNINGS} more; --verbose lists them")
     emit(diagnosis, form, output, verbose=verbose, redact=not no_redact)
     return int(exit_code and diagnosis.outcome != "no-failure")
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _inputs(paths: list[str], job: str | None, live: bool) -> tuple[list[str], Observations | None]:

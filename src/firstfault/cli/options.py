@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from firstfault.cli.output import check_writable
 from firstfault.model.errors import InputError
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
 
 Command = Callable[..., Any]
 # Whether a path can be read is for its reader to say, in one line.
@@ -22,6 +27,7 @@ _FORMAT_OF_SUFFIX = {
     ".html": "html",
     ".htm": "html",
 }
+_LOG_SUFFIXES = (".log", ".out", ".err")
 
 
 def report_options(*more_formats: str) -> Callable[[Command], Command]:
@@ -33,7 +39,8 @@ def report_options(*more_formats: str) -> Callable[[Command], Command]:
             "--format",
             "form",
             type=click.Choice(formats),
-            help="How to write the report (default: by FILE's suffix, or else text).",
+            metavar="FORM",
+            help=f"One of {', '.join(formats)} (default: by FILE's suffix, or else text).",
         )
         @click.option(
             "-o", "--output", type=ANY_PATH, metavar="FILE", help="Write the report to FILE."
@@ -41,6 +48,7 @@ def report_options(*more_formats: str) -> Callable[[Command], Command]:
         @click.option("-v", "--verbose", is_flag=True, help="Show everything.")
         @wraps(command)
         def settled(form: str | None, output: Path | None, **rest: Any) -> Any:
+            check_writable(output)
             if output is not None:
                 _refuse_to_overwrite(output, rest.get("paths", ()))
                 form = form or _format_of(output, formats)
@@ -59,10 +67,13 @@ def _format_of(output: Path, formats: Sequence[str]) -> str:
 
 
 def _refuse_to_overwrite(output: Path, inputs: Sequence[Path]) -> None:
-    """A log may be the only copy of the evidence."""
+    """A log may be the only copy of the evidence. An old report among the logs may go."""
+    if not output.is_file():
+        return
+    folders = output.resolve().parents if output.suffix in _LOG_SUFFIXES else ()
     for path in inputs:
         with suppress(OSError):
-            if output.is_file() and output.samefile(path):
+            if any(map(path.samefile, (output, *folders))):
                 raise InputError(f"cannot write {output}: it is one of the inputs")
 
 
@@ -70,6 +81,21 @@ def complete_cause(context: click.Context, parameter: click.Parameter, start: st
     from firstfault.catalogue.loader import load
 
     return sorted(name for name in load() if name.startswith(start))
+
+
+def complete_launch(
+    context: click.Context, parameter: click.Parameter, start: str
+) -> list[CompletionItem]:
+    """For the words of a launch command: a program on the PATH, and then files."""
+    from click.shell_completion import CompletionItem
+
+    if context.params.get(parameter.name or "") or os.sep in start or start.startswith((".", "~")):
+        return [CompletionItem(start, type="file")]
+    programs = set()
+    for folder in os.get_exec_path():
+        with suppress(OSError), os.scandir(folder) as entries:
+            programs |= {entry.name for entry in entries if entry.name.startswith(start)}
+    return [CompletionItem(name) for name in sorted(programs)]
 
 
 no_redact_option = click.option(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import TextIO, TypedDict
 
@@ -11,7 +12,6 @@ from firstfault.model.errors import InputError
 from firstfault.model.report import Diagnosis, Findings
 from firstfault.render.printable import printable
 from firstfault.render.rewrite import Report
-from firstfault.render.secrets import mask
 
 WIDEST = 100  # longer lines of prose are hard to follow
 
@@ -24,7 +24,8 @@ class Look(TypedDict):
 
 
 def warn(message: str) -> None:
-    print(f"firstfault: {printable(message)}", file=sys.stderr)
+    if sys.stderr:  # where it is closed, print would write into the report
+        print(f"firstfault: {printable(message)}", file=sys.stderr)
 
 
 def emit(
@@ -35,8 +36,10 @@ def emit(
     verbose: bool = False,
     redact: bool = True,
 ) -> None:
-    """Write a report. Each format's renderer is imported only when it is wanted."""
-    report = mask(report)
+    """Write a report, whose secrets its maker has masked.
+
+    Each format's renderer is imported only when it is wanted.
+    """
     if form == "json":
         from firstfault.render.json import render_json
 
@@ -66,10 +69,29 @@ def _to_share(report: Diagnosis | Findings, form: str, verbose: bool, redacted: 
 
 
 def for_sharing(report: Report) -> Report:
-    """Redacted, of the name of whoever runs this too: it turns up in paths of any shape."""
+    """Redacted, also of the names that this machine knows: they turn up in paths of any shape."""
     from firstfault.render.redact import redact
 
-    return redact(report, [os.environ.get(name, "") for name in ("USER", "LOGNAME", "USERNAME")])
+    return redact(report, _own_names(), _neighbours())
+
+
+def _own_names() -> list[str]:
+    """Containers and cron jobs often set none of the variables."""
+    names = [os.environ.get(name, "") for name in ("USER", "LOGNAME", "USERNAME")]
+    with suppress(ImportError, KeyError):  # Windows, or a user id with no entry
+        import pwd
+
+        names.append(pwd.getpwuid(os.getuid()).pw_name)
+    return names
+
+
+def _neighbours() -> list[str]:
+    """The other users of this machine, by the home folders beside ours."""
+    with suppress(OSError, RuntimeError):
+        homes = Path.home().parent
+        if homes != homes.parent:  # as it is for /root
+            return [entry.name for entry in homes.iterdir()]
+    return []
 
 
 def look(output: Path | None, stream: TextIO | None = None) -> Look:
@@ -93,6 +115,8 @@ def look(output: Path | None, stream: TextIO | None = None) -> Look:
 def check_writable(output: Path | None) -> None:
     """Before long work, which a mistyped -o would waste. Nothing is created or changed."""
     if output is None or _is_standard(output):
+        if sys.stdout is None:
+            raise InputError("cannot write standard output: it is closed")
         return
     if output.is_dir():
         raise InputError(f"cannot write {output}: Is a directory")

@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import click
 
 from firstfault.cli.options import ANY_PATH, causes_option, no_redact_option, report_options
-from firstfault.cli.output import check_writable, for_sharing, look, write
-from firstfault.render.secrets import mask
-
-_REDRAW_SECONDS = 0.1
+from firstfault.cli.output import for_sharing, look, write
+from firstfault.cli.progress import explaining
 
 
 @click.command()
@@ -50,6 +44,9 @@ def command(
 ) -> None:
     """Show what fails most among many jobs, and on which hosts.
 
+    The files under DIR are sorted into jobs by their names, and each job is explained.
+
+    \b
     Example: firstfault triage logs/ -o triage.html
     """
     from firstfault.render import triage
@@ -57,17 +54,15 @@ def command(
     from firstfault.render.json import render_json
     from firstfault.triage.survey import survey
 
-    check_writable(output)
-    with _progress_bar() as progress:
-        found = survey(
+    with explaining() as progress:
+        report = survey(
             paths,
-            causes=causes or (),
+            causes=causes,
             per_folder=per_folder,
             min_faults=min_faults,
             workers=workers,
             progress=progress,
         )
-    report = mask(found)
     if form == "json":
         written = render_json(report.to_dict())
     elif form == "text":
@@ -79,36 +74,3 @@ def command(
         else:
             written = triage.as_markdown(shared, verbose=verbose, redacted=not no_redact)
     write(written, output)
-
-
-@contextmanager
-def _progress_bar() -> Iterator[Callable[[int, int], None]]:
-    if not sys.stderr.isatty():
-        yield lambda done, total: None
-        return
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
-
-    # With no thread to refresh it and no stream redirected, workers can be forked under it.
-    with Progress(
-        "{task.description}",
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeRemainingColumn(),
-        console=Console(stderr=True),
-        transient=True,
-        auto_refresh=False,
-        redirect_stdout=False,
-        redirect_stderr=False,
-    ) as bar:
-        task, drawn = bar.add_task("finding jobs", total=None), 0.0
-
-        def advance(done: int, total: int) -> None:
-            nonlocal drawn
-            if time.monotonic() - drawn >= _REDRAW_SECONDS:
-                bar.update(
-                    task, description="explaining", completed=done, total=total, refresh=True
-                )
-                drawn = time.monotonic()
-
-        yield advance
