@@ -1,5 +1,6 @@
 """The README and the docs say what the product does."""
 
+import gc
 import os
 import re
 import shlex
@@ -12,13 +13,25 @@ import click
 import pytest
 
 import firstfault
-from firstfault.cli.app import root
+from firstfault import api
+from firstfault.cli.app import COMMANDS, dispatch, root
+from tests.needs import need
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
     ROOT / "README.md",
     *sorted(path for path in (ROOT / "docs").glob("*.md") if path.name != "causes.md"),
 ]
+CALL = re.compile(r"(?:^|[ /])firstfault (\w+)([^|<>&;#]*)")
+# These need a cluster or a running job. Other tests run their like; here they are parsed and linted.
+NEEDS_A_JOB = re.compile(r"firstfault (?:run|check)\b|--job |--live")
+# What the reader of the docs is taken to have at hand, beside examples/.
+LOGS = ("slurm-4821.out", "train.log", "logs/slurm-4821.out", "evidence/pods.log")
+FILES = {
+    "train.py": "import torch\n",
+    "fsdp.yaml": "distributed_type: FSDP\nnum_machines: 1\nnum_processes: 8\n",
+    ".cache/torch/notes.log": "step 1\n",
+}
 
 
 def blocks(page, *languages):
@@ -29,46 +42,90 @@ def blocks(page, *languages):
 
 
 def commands(page):
-    for block in blocks(page, "sh", "bash", "console"):
-        joined = re.sub(r"\\\n|(?<=\|)\n", " ", block)
-        yield from re.sub(r"\$\([^)]*\)", "SUBSTITUTED", joined).splitlines()
+    for block in blocks(page, "sh", "bash"):
+        yield from re.sub(r"\\\n|(?<=\|)\n", " ", block).splitlines()
+
+
+def parsed(line):
+    """Each call of firstfault in a line, as its command takes it."""
+    for name, arguments in CALL.findall(re.sub(r"\$\([^)]*\)", "SUBSTITUTED", line)):
+        context = click.Context(root)
+        command = root.get_command(context, name)
+        assert command, line
+        yield command.make_context(name, shlex.split(arguments), context)
+
+
+def flags_of(name):
+    command = root.get_command(click.Context(root), name)
+    return {flag for option in command.params for flag in option.opts if flag.startswith("--")}
+
+
+def slurm_recipe():
+    (script,) = [each for each in blocks(ROOT / "docs/recipes.md", "sh") if "#SBATCH" in each]
+    return script
+
+
+@pytest.fixture
+def readers_folder(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    logs = dict.fromkeys(LOGS, (ROOT / "examples/missing-shard.log").read_text())
+    for name, text in {**logs, **FILES, "job.sbatch": slurm_recipe()}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    yield
+    gc.enable()  # `explain` turns it off for the rest of its process
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_every_command_parses(page):
+def test_every_command_parses_and_launches_nothing_that_lint_would_stop(page, readers_folder):
+    script = "\n".join(blocks(page, "sh", "bash"))
+    assert subprocess.run(["bash", "-n"], input=script, text=True).returncode == 0
     for line in commands(page):
-        for found in re.finditer(r"(?:^|[ /])firstfault (\w+)([^|<>&;#]*)", line):
-            context = click.Context(root)
-            command = root.get_command(context, found[1])
-            assert command, line
-            command.make_context(found[1], shlex.split(found[2]), context)
+        if {"run", "check"} & {call.info_name for call in parsed(line)}:
+            Path("line.sh").write_text(f"#!/bin/bash\n{line}\n")
+            assert not api.lint(["line.sh"]).has_error, line
 
 
-def test_the_commands_on_the_example_run(tmp_path):
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    lines = [
-        line
-        for page in PAGES
-        for line in commands(page)
-        if line.startswith("firstfault") and "examples/missing" in line
-    ]
-    lines += [
-        f"python -c {shlex.quote(code)}"
-        for page in PAGES
-        for code in blocks(page, "python")
-        if "examples/" in code
-    ]
-    assert len(lines) > 3
-    for line in lines:
-        done = subprocess.run(
-            ["bash", "-eo", "pipefail", "-c", line],
-            cwd=tmp_path,
-            env={**os.environ, "PATH": path},
-            capture_output=True,
-            timeout=120,
-        )
-        assert (done.returncode, done.stderr) == (0, b""), line
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_command_that_needs_no_job_runs(page, readers_folder, capsys):
+    for line in commands(page):
+        if not line.startswith("firstfault") or NEEDS_A_JOB.search(line):
+            continue
+        if re.search(r"[|<>$~*]", line):
+            need("jq " not in line or shutil.which("jq"), "jq")
+            done = subprocess.run(["bash", "-eo", "pipefail", "-c", line], capture_output=True)
+            assert (done.returncode, done.stderr) == (0, b""), line
+        else:
+            status = dispatch(shlex.split(line, comments=True)[1:])
+            assert (status, capsys.readouterr().err) == (0, ""), line
+    for code in blocks(page, "python"):
+        exec(code, {})
+
+
+def test_the_slurm_recipe_is_a_job_script_with_no_mistake(readers_folder):
+    report = api.lint(["job.sbatch"])
+    assert report.findings == ()
+    assert any("train.py" in each for each in report.passed)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_command_within_a_sentence_has_the_flags_that_it_is_given(page):
+    spans = re.findall(r"`(?:firstfault )?(\w+) ([^`]+)`", page.read_text(encoding="utf-8"))
+    for name, arguments in spans:
+        if name in COMMANDS:
+            given = re.findall(r"--\w[\w-]*", f" {arguments}".partition(" -- ")[0])
+            assert set(given) <= {*flags_of(name), "--help"}, f"{name} {arguments}"
+
+
+@pytest.mark.parametrize("name", [name for name in COMMANDS if name != "causes"])
+def test_a_commands_page_names_each_of_its_own_flags(name):
+    pages = "".join((ROOT / f"docs/{each}.md").read_text() for each in (name, "reports"))
+    assert {
+        flag for flag in flags_of(name) - {"--output", "--causes"} if flag not in pages
+    } == set()
 
 
 def test_the_readmes_report_is_real(monkeypatch):
