@@ -30,3 +30,8 @@ ASSERTED = "[rank2]:[E304 11:02:17.120000000 ProcessGroupNCCL.cpp:1182] NCCL wat
 )
 def test_the_other_lines_show_the_rank(tmp_path, parts, ranks):
     assert explain(tmp_path, text(steps(9), *parts)).cause.ranks == ranks
+
+
+def test_a_groups_own_number_shows_that_a_local_rank_is_not_the_global_one(tmp_path):
+    line = "[default0]:[E ProcessGroupNCCL.cpp:1515] [PG 0 (default_pg) Rank 12] Process group watchdog thread terminated with exception: CUDA error: uncorrectable ECC error encountered"
+    assert explain(tmp_path, text(line)).cause.ranks == (12,)

@@ -6,6 +6,9 @@ from tests.logs import explain
 from tests.simulated import NOISE, steps, summary, text, traceback
 
 MMU = "NVRM: Xid (PCI:0000:18:00): 31, pid=881, name=python, Ch 00000008, intr 00000000. MMU Fault: ENGINE GRAPHICS"
+TIME_LIMIT = (
+    "slurmstepd: error: *** JOB 77 ON gpu-1 CANCELLED AT 2025-03-04T20:30:00 DUE TO TIME LIMIT ***"
+)
 LOST = (
     "NVRM: Xid (PCI:0000:4e:00): 79, pid='<unknown>', name=<unknown>, GPU has fallen off the bus."
 )
@@ -51,3 +54,37 @@ def test_a_kernels_line_explains_only_a_failure_of_its_own_day(tmp_path, day, wa
         "job.log": text(steps(9), summary(1, -9, [0])),
     }
     assert explain(tmp_path, files).cause.id == wanted
+
+
+def stamped(lines, hour):
+    return [f"2025-03-04 {hour}:00:00,000 - INFO - {line}" for line in lines]
+
+
+@pytest.mark.parametrize(("last_work", "outcome"), [(15, "no-failure"), (12, "failed")])
+def test_the_clock_shows_that_work_in_another_file_went_on(tmp_path, last_work, outcome):
+    error = text("2025-03-04 12:00:00,000 - ERROR - the grader failed", NOISE[-1])
+    assert (
+        explain(tmp_path, {"job.err": error, "job.out": text(stamped(steps(9), last_work))}).outcome
+        == outcome
+    )
+
+
+def test_an_exception_after_the_last_work_outranks_the_time_limit(tmp_path):
+    error = text(
+        "2025-03-04 12:00:01,000 - ERROR - [rank 6] crashed",
+        traceback(None, "KeyError: 1"),
+        TIME_LIMIT,
+    )
+    cause = explain(tmp_path, {"job.err": error, "job.out": text(stamped(steps(9), 12))}).cause
+    assert (cause.id, cause.ranks) == ("uncaught-exception", (6,))
+
+
+@pytest.mark.parametrize(("level", "outcome"), [("WARNING", "no-failure"), ("ERROR", "failed")])
+def test_a_traceback_logged_as_a_warning_is_no_failure(tmp_path, level, outcome):
+    error = text(f"{level}:grader:failed, so it scores 0", NOISE[-1])
+    assert explain(tmp_path, {"job.err": error, "job.out": text(steps(9))}).outcome == outcome
+
+
+def test_a_caught_exception_does_not_explain_a_kill(tmp_path):
+    caught = [*NOISE[-1][:-1], "OSError: image file is truncated (25 bytes not processed)"]
+    assert explain(tmp_path, text(caught, summary(1, -9, [0]))).cause.id == "killed-by-sigkill"

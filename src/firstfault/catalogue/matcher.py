@@ -19,6 +19,8 @@ from firstfault.model.signals import signal_name
 
 _ROLE_ORDER = {"fault": 0, "benign": 1, "symptom": 2, "teardown": 3}
 _LONGEST_NUMBER = 19
+# How torch's process groups begin any message. Of those that name a group, only the default one.
+_GROUP_RANK = re.compile(r"(?:[\w.()]+: +)?\[(?:PG (?:ID )?0\b[^\]]{0,40})?Rank (\d{1,7})\] ")
 
 
 class Hit(NamedTuple):
@@ -108,6 +110,8 @@ class Matcher:
                 for name, value in found.groupdict().items()
                 if value and (name not in kinds.NUMBERS or _is_number(value))
             }
+            if record.process.rank is None and (own := _GROUP_RANK.match(record.text)):
+                values.setdefault("group_rank", own[1])
             quote, line = quote_around(record, found.start(), found.end())
             return Event(record, cause, values, quote, line, match.fatal, gist)
         if not (record.exception or record.alarm):

@@ -36,6 +36,7 @@ Shape = Literal[
     "whole",  # it reaches the top of the program, as an uncaught one does
     "partial",  # it starts inside a function: caught and printed, or cut by whoever pasted it
     "side",  # raised in a thread or a helper process, which the rank may outlive
+    "warned",  # logged as a warning, so whoever caught it meant to go on
     "ignored",  # Python says that it ignored it
 ]
 

@@ -77,6 +77,7 @@ class Log:
     last_line: Evidence | None = None
     first_time: float | None = None
     last_time: float | None = None
+    last_work_time: float | None = None  # of the last line of progress, if near the end
     last_stamp: str | None = None
     inserts: list[tuple[int, bytes]] = field(default_factory=list)  # text that may hold a dump
     skipped: list[Skipped] = field(default_factory=list)

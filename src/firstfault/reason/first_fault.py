@@ -131,11 +131,20 @@ def _crashed(suspects: Suspects) -> Choice | None:
     crash = min(crashes, key=lambda each: (each.cause.kind == kinds.ABORT, is_exit(each)))
     warned = _warned(suspects, specific_only=crash.cause.kind != kinds.ABORT)
     story = suspects.story
-    if warned and not (story.has_work_after(warned.event) or story.is_undated(warned.event)):
-        ranks = {warned.event.record.process.rank, crash.record.process.rank} - {None}
-        if len(ranks) < 2 or crash.cause.kind == kinds.ABORT:
-            return warned._replace(explains=crash)
+    if warned and _may_lead_to(story, warned.event, crash):
+        return warned._replace(explains=crash)
     return Choice(crash)
+
+
+def _may_lead_to(story: Story, warning: Event, crash: Event) -> bool:
+    if story.has_work_after(warning) or story.is_undated(warning):
+        return False
+    if crash.cause.kind == kinds.ABORT:
+        return True
+    if crash.cause.kind == kinds.KILL and crash.record.first and warning.record.exception:
+        # An exception ends a rank with a status. This one was killed from outside.
+        return warning.cause.category == crash.cause.category
+    return len({warning.record.process.rank, crash.record.process.rank} - {None}) < 2
 
 
 def _killed(suspects: Suspects) -> Choice | None:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from firstfault.model.logs import Event
 
 _CLOCKS_AGREE_WITHIN = 5  # seconds
+_OTHERS_STOP_WITHIN = 120  # when a rank dies, the others finish the step that they are in
 _SAME_CLOCK_WITHIN = 180 * 86400  # log stamps have no year, and a probe's have one
 _ANOTHER_DAY = 86400  # more than the zones of two clocks differ by
 _YEAR = 366 * 86400  # as the reader's clock counts it
@@ -19,6 +20,10 @@ def precedes(one: Event, other: Event) -> bool:
     if first is None or second is None:
         return False
     return _CLOCKS_AGREE_WITHIN < second - first < _SAME_CLOCK_WITHIN
+
+
+def is_well_before(time: float | None, later: float) -> bool:
+    return time is not None and _OTHERS_STOP_WITHIN < later - time < _SAME_CLOCK_WITHIN
 
 
 def span(times: Collection[float]) -> float:

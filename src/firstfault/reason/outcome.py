@@ -78,7 +78,12 @@ def _last_errors(story: Story) -> list[Event]:
     found = [event for event in story.events if _ends_excerpt(event, sections[event.record.file])]
     if any(section.work for section in story.sections):
         # A standard error of its own shows no work, so a line there may be from the very start.
-        return [each for each in found if each.record.frames or sections[each.record.file].work]
+        return [
+            each
+            for each in found
+            if each.record.shape != "warned"
+            and (each.record.frames or sections[each.record.file].work)
+        ]
     return found
 
 

@@ -146,9 +146,8 @@ class _Attempt:
             return time - self.time > (0 if self.has_finished else _BUFFERED_SECONDS)
         if self._started_again(ending.order, order):
             return True
-        # The same launcher would print its banner again. This is `cat job.err job.out`.
-        is_other_stream = self.banner is not None and self.is_summed_up
-        return order - ending.order > _BUFFERED_BYTES and not is_other_stream
+        # A launcher would print its banner again. Without that, this is `cat job.err job.out`.
+        return order - ending.order > _BUFFERED_BYTES and self.banner is None
 
     def _started_again(self, ending: int, until: int) -> bool:
         """Whether a line that is printed once, at start-up, stands on both sides of the ending."""

@@ -76,7 +76,10 @@ class Roster:
         offsets, hosts = set(self._offsets.values()), set(self.host_of.values())
         is_one_launcher = len(offsets) == 1 and len(hosts) <= 1 and not self._several_launchers
         self._only_offset = offsets.pop() if is_one_launcher else None
-        self._one_node = self._is_one_node(processes)
+        in_groups = [
+            int(each.values["group_rank"]) for each in events if "group_rank" in each.values
+        ]
+        self._one_node = self._is_one_node(processes, max(in_groups, default=-1))
         for process in processes:
             rank = self._rank_of(process) if process.rank is None else process.rank
             if rank is not None:
@@ -198,10 +201,10 @@ class Roster:
         is_likely = (last > 0 or "tasks" in self.traits) and last >= max(self.ranks, default=0)
         return bool(agree) or is_likely
 
-    def _is_one_node(self, processes: Iterable[Process]) -> bool:
+    def _is_one_node(self, processes: Iterable[Process], last_in_a_group: int) -> bool:
         hosts = {self.host_name(process.host) for process in processes} - {None}
         tasks = {process.task for process in processes if process.task is not None}
-        size = self.world_size or max(self.ranks, default=-1) + 1
+        size = self.world_size or max(last_in_a_group, *self.ranks, -1) + 1
         if self._several_launchers or len(hosts) > 1 or tasks - {0} or any(self._offsets.values()):
             return False
         return size <= (self._local_size or _USUAL_NODE)

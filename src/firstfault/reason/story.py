@@ -10,7 +10,7 @@ from firstfault.model.facts import Observations, Process
 from firstfault.model.frames import is_launcher
 from firstfault.model.logs import Clue, Event
 from firstfault.reason.attempts import Section
-from firstfault.reason.order import old_news
+from firstfault.reason.order import is_well_before, old_news
 from firstfault.reason.roles import is_death, is_ending, is_exit
 from firstfault.reason.roster import Roster
 from firstfault.reason.survival import Survival
@@ -29,6 +29,9 @@ class Story:
         self.endings: dict[str, Event] = {}  # each file's first sign of the teardown
         self._last_work: dict[str, int] = {}
         self._trusts_group_ranks = _group_ranks_are_global(sections)
+        self._worked_until = max(
+            (each.log.last_work_time or 0 for each in sections if each.reaches_end), default=0
+        )
         for section in sections:
             self._sort(section)
         self.has_worked = any(self._last_work.values())
@@ -50,7 +53,15 @@ class Story:
         self.finishes += survival.finishes
         for event in events:
             if event.cause.role != "benign":
-                (self.survived if survival.outlived(event) else self.events).append(event)
+                is_over = survival.outlived(event) or (
+                    not section.work and self._is_before_last_work(event)
+                )
+                (self.survived if is_over else self.events).append(event)
+
+    def _is_before_last_work(self, event: Event) -> bool:
+        """Standard error in a file of its own shows no work, but the clock of the other does."""
+        is_open = event.cause.role == "fault" and not is_death(event)
+        return is_open and is_well_before(event.record.time, self._worked_until)
 
     def _set_aside_caught_elsewhere(self) -> None:
         """A failed import in a job that then worked; any error in one that then finished."""
@@ -113,6 +124,12 @@ class Story:
         is_open = (
             record.exception is not None and not record.uncaught and event.cause.role == "fault"
         )
+        if (
+            record.time
+            and self._worked_until
+            and not is_well_before(record.time, self._worked_until)
+        ):
+            return False
         return is_open and self.has_worked and not self._last_work[record.file]
 
     def is_late(self, event: Event) -> bool:

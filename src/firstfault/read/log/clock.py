@@ -19,6 +19,8 @@ _YEAR = 2000
 def seconds(stamp: str) -> float | None:
     if stamp[:3] in MONTHS:  # syslog's "Sep  5 00:33:33", as torch would write it
         stamp = f"{MONTHS.index(stamp[:3]) + 1}{stamp[4:6].replace(' ', '0')}{stamp[6:]}"
+    elif stamp[2:3] == "-":  # vLLM's "09-05 00:33:33"
+        stamp = stamp.replace("-", "")
     found = STAMP.search(stamp)
     if found is None:
         return None

@@ -59,7 +59,10 @@ def exception_name(
     return None, 0
 
 
-def is_continuation(line: Line, text: str, so_far: list[str], shuffled: bool) -> bool:
+def is_continuation(
+    line: Line, text: str, so_far: list[str], stamp: str | None, shuffled: bool
+) -> bool:
+    """`stamp` is that of the message's first line: some loggers repeat it on each."""
     bare = text.strip()
     if not bare:
         # A blank line ends a message, unless the message has only just been announced.
@@ -70,7 +73,7 @@ def is_continuation(line: Line, text: str, so_far: list[str], shuffled: bool) ->
         return False  # another's source line, or there was no message to carry on
     if is_work(bare):
         return False
-    return line.stamp is None or line.level is None or so_far[-1].endswith(":")
+    return line.stamp in (None, stamp) or line.level is None or so_far[-1].endswith(":")
 
 
 def unshred(lines: list[str], name: str) -> str | None:

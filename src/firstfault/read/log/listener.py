@@ -81,6 +81,7 @@ class Listener:
             tail = spot.chunk[-_TAIL_BYTES:].decode(errors="replace")
             if stamps := [found[0] for found in clock.STAMP.finditer(tail)]:
                 self._log.last_stamp, self._log.last_time = stamps[-1], clock.seconds(stamps[-1])
+            self._log.last_work_time = ordinary.last_work_time(spot.chunk)
         if not self.has_met_wait:
             self._sample(spot, len(spot.chunk), _SAMPLE, keep_words=True)
 

@@ -92,6 +92,13 @@ def quiet_before(text: bytes, end: int, now: float) -> float | None:
     return None
 
 
+def last_work_time(text: bytes) -> float | None:
+    for _, line in lines_backward(text, len(text), _TEARDOWN_LINES):
+        if line.stamp and is_work(line.text) and is_ordinary(line):
+            return clock.seconds(line.stamp)
+    return None
+
+
 def lines_backward(text: bytes, end: int, most: int) -> Iterator[tuple[int, Line]]:
     """Up to `most` lines before `end` that hold anything, the last first, with their offsets."""
     while end > 0 and most > 0:

@@ -10,8 +10,8 @@ from firstfault.model.report import QUOTE_LIMIT, Evidence
 from firstfault.read.log import clock, clues, exits, ordinary, tracebacks
 from firstfault.read.log.caps import Caps
 from firstfault.read.log.listener import Listener
+from firstfault.read.log.notices import notice_before, own_rank
 from firstfault.read.log.prefixes import Line, messages
-from firstfault.read.log.reporters import announcer, reporter
 from firstfault.read.log.spot import Spot
 
 # Signs of an error that is neither an exception nor in the catalogue.
@@ -108,8 +108,8 @@ class Parser:
             return
         may_be_raised = self._tracebacks.hungry or not literals.isdisjoint(_TRACEBACKS)
         if may_be_raised and self._tracebacks.feed(line, record, self._exits.quoted_process(line)):
-            if line.process.rank is None and tracebacks.HEADER_LITERAL in line.text:
-                self._tracebacks.credit(line, announcer(spot.chunk, spot.start))
+            if not line.hooked and tracebacks.HEADER_LITERAL in line.text:
+                self._tracebacks.credit(line, notice_before(spot.chunk, spot.start))
             return
         text = line.text.strip()
         alarm = (
@@ -120,7 +120,7 @@ class Parser:
         if text and (alarm or any(word in text for word in literals & self._vocabulary.messages)):
             found = record(text, alarm)
             if alarm and line.process.rank is None:
-                rank = reporter(line, spot.chunk[spot.start : spot.end])
+                rank = own_rank(line, spot.chunk[spot.start : spot.end])
                 found = found._replace(process=line.process._replace(rank=rank))
             log.records.append(_with_own_time(found, spot) if _CANCEL in text else found)
             if line.level:

@@ -39,7 +39,7 @@ _LOGGERS = (
     rf"\[(?P<level_3>{_LEVEL}) *\]:?(?: \[[\w.]+:\d+(?::\w+)?\])?",  # DeepSpeed
     rf"\[(?P<level_4>{_LEVEL})\|[\w.]+:\d+\] (?P<stamp_6>{_DATE}) >>",  # transformers
     rf"(?P<level_5>{_LEVEL}):[\w.]{{1,80}}:(?!\d\d)",  # Python's default format
-    rf"(?P<level_6>{_LEVEL}) (?:\d\d-\d\d \d\d:\d\d:\d\d )\[?[\w./]+:\d+\]",  # vLLM
+    rf"(?P<level_6>{_LEVEL}) (?P<stamp_10>\d\d-\d\d \d\d:\d\d:\d\d) \[?[\w./]+:\d+\]",  # vLLM
     rf"(?:[\w.]{{1,80}} [-|] )?(?P<level_7>{_LEVEL}) +[-|](?= )(?: [\w.:<>]{{1,80}} [-|](?= ))?",
     rf"torch\.distributed[\w.]*: \[(?P<level_8>{_LEVEL})\]",  # torch 2.1 and 2.2
     r"\[\d\d:\d\d:\d\d(?:\.\d+)?\]",

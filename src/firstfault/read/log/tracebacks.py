@@ -16,6 +16,7 @@ from firstfault.read.log.exceptions import (
     is_continuation,
     unshred,
 )
+from firstfault.read.log.notices import Notice
 from firstfault.read.log.prefixes import Line
 
 HEADER_LITERAL = "Traceback (most"
@@ -43,6 +44,7 @@ _PREAMBLE = re.compile(
     r"|-- Process (?P<spawned>\d+) terminated with the following error"
     r"|Process (?:Spawn|Fork)?Process-(?P<child>\d+)"
 )
+_CAUGHT = ("partial", "warned")
 _TOP_OF_PROGRAM = frozenset(
     {"<module>", "_run_module_as_main", "_run_code", "_bootstrap", "spawn_main", "_wrap"}
 )
@@ -59,7 +61,7 @@ class _Raised:
     record: Record
     lines: list[str]
     frames: dict[Frame, None]
-    logged_by: int | None
+    notice: Notice | None
     carried: bool = False  # it only carried, or led to, a later exception
 
 
@@ -77,7 +79,7 @@ class _Speaker:
     hooked: bool = False  # as `Line.hooked`, of its first line
     shape: Shape | None = None
     owner: Process | None = None  # who died of it, where another process quotes it
-    logged_by: int | None = None  # the rank that announced it
+    notice: Notice | None = None  # the line that announced it
     level: str | None = None  # a logger may put its prefix on every line
     chain: list[_Raised] = field(default_factory=list)
     last: _Raised | None = None
@@ -136,11 +138,11 @@ class Tracebacks:
             del self._speakers[key]
         return taken
 
-    def credit(self, header: Line, rank: int | None) -> None:
-        """The traceback that has just begun with `header` was logged by `rank`."""
+    def credit(self, header: Line, notice: Notice | None) -> None:
+        """`notice` stands before the traceback that has just begun with `header`."""
         speaker = self._speakers.get((header.process, header.name))
         if speaker and not speaker.chain:
-            speaker.logged_by = None if speaker.shuffled else rank
+            speaker.notice = notice
 
     def interrupt(self) -> None:
         """What comes next belongs to no traceback that was begun."""
@@ -196,7 +198,7 @@ class Tracebacks:
         if name:
             self._raise(speaker, line, record(text[start:].strip()), name, start > 0)
             return True
-        if last and is_continuation(line, text, last.lines, speaker.shuffled):
+        if last and is_continuation(line, text, last.lines, last.record.stamp, speaker.shuffled):
             last.lines.append(bare)
             speaker.in_message = len(last.lines) < _MOST_MESSAGE_LINES
             return True
@@ -220,7 +222,7 @@ class Tracebacks:
                 last.carried, last.record = True, last.record._replace(carries=True)
                 speaker.hooked, speaker.shape = last.record.uncaught, last.record.shape
                 speaker.chain, speaker.owner = [last], speaker.owner or _named_owner(last, line)
-                speaker.logged_by = last.logged_by
+                speaker.notice = last.notice
             elif not speaker.chain:
                 speaker.hooked = line.hooked
         speaker.level = line.level
@@ -240,9 +242,9 @@ class Tracebacks:
                 last.carried = True
                 last.record = last.record._replace(explicit=kind == "explicit")
                 speaker.chain, speaker.owner = [last], _named_owner(last, line)
-                speaker.logged_by = last.logged_by
+                speaker.notice = last.notice
                 speaker.hooked = last.record.uncaught
-                speaker.shape = last.record.shape if last.record.shape != "partial" else None
+                speaker.shape = last.record.shape if last.record.shape not in _CAUGHT else None
         elif kind == "spawned":
             speaker.owner = line.process._replace(local_rank=int(preamble[kind]))
         else:
@@ -258,13 +260,15 @@ class Tracebacks:
             chain = chain[:1] + chain[2:]
         shape = speaker.shape or _shape(speaker.frames)
         died = speaker.hooked or line.hooked or name == NATIVE or speaker.owner is not None
-        process = speaker.owner or record.process
-        if process.rank is None and not speaker.shuffled:
-            process = process._replace(rank=speaker.logged_by)
+        if speaker.owner:
+            record = record._replace(process=speaker.owner)
+        if speaker.notice and not (speaker.shuffled or died):
+            record = speaker.notice.applied_to(record, was_caught=shape != "whole")
+        if shape == "partial" and (speaker.notice or line).level == "W":
+            shape = "warned"
         raised = _Raised(
             record._replace(
                 exception=name,
-                process=process,
                 uncaught=died and shape != "ignored",
                 shape=shape,
                 chain=chain,
@@ -273,14 +277,14 @@ class Tracebacks:
             ),
             [record.text],
             speaker.frames,
-            speaker.logged_by,
+            speaker.notice,
         )
         self._raised.append(raised)
         self._caps.keep_ends(self._raised, self._most)
         speaker.batch.append(raised)
         speaker.last, speaker.in_message = raised, True
         speaker.shape, speaker.hooked = None, False
-        speaker.owner = speaker.logged_by = None
+        speaker.owner = speaker.notice = None
         if speaker.open:
             speaker.open -= 1
             self._open -= 1
@@ -298,7 +302,7 @@ class Tracebacks:
 
 
 def _named_owner(raised: _Raised, line: Line) -> Process | None:
-    is_named = raised.logged_by is None and raised.record.process != line.process
+    is_named = raised.record.uncaught and raised.record.process != line.process
     return raised.record.process if is_named else None
 
 
