@@ -19,20 +19,20 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["firstfault"]):
+    # These are otherwise imported on first use, and would not be instrumented.
     import firstfault.read.dumps.accounting
     import firstfault.read.dumps.error_file
     import firstfault.read.dumps.flight.collection
     import firstfault.read.dumps.ras
-    import firstfault.read.dumps.stacks
+    import firstfault.read.dumps.stacks  # noqa: F401
     from firstfault import InputError, api
     from firstfault.read.dumps import DumpReader, embedded
     from firstfault.read.sources import open_sources
     from firstfault.reason.waits import judge_waits
 
-from tests.read.dumps import nccl_recorder, test_accounting, test_ras, test_stacks
+from tests.read.dumps import nccl_recorder, test_accounting, test_explain, test_ras, test_stacks
 from tests.read.sources import forms, test_forms
 
-assert firstfault.read.dumps.stacks  # imported above only so that they are instrumented
 api.load = functools.cache(api.load)
 
 
@@ -73,6 +73,8 @@ def dump_samples():
     for version in nccl_recorder.VERSIONS:
         yield pickle.dumps(recorder.document(version), 2)
         yield json.dumps(recorder.document(version)).replace("nccl:", "gloo:")
+    groups = nccl_recorder.Recorder(1, 4, {"1": [1, 3]}, ring=4).uneven_all_gather()
+    yield json.dumps(groups.call(group="1").exchange(("recv", 3), done=False, group="1").document())
     yield from (test_ras.behind(), test_ras.lost(5), test_ras.as_json({0: 9, 1: None}, {0: 1}))
     yield from (
         test_stacks.spied(0) + test_stacks.spied(1),
@@ -90,11 +92,33 @@ def message_lines():
     return [line.encode() for text in (*examples, forms.LOG) for line in text.splitlines()]
 
 
-def mutate_lines(data, max_size, seed):
-    """Changing bytes alone seldom turns one log into another."""
-    chance, lines = random.Random(seed), data.split(b"\n")
-    if chance.random() < 0.3:
+def mutate(data, max_size, seed):
+    """Changing bytes alone seldom turns one log or dump into another."""
+    chance = random.Random(seed)
+    if chance.random() < 0.3 or b"\0" in data:
         return atheris.Mutate(data, max_size)
+    with contextlib.suppress(ValueError, IndexError, TypeError, RecursionError):
+        return mutate_json(json.loads(data), chance)[:max_size]
+    return mutate_lines(data.split(b"\n"), chance)[:max_size]
+
+
+def mutate_json(document, chance):
+    """Copy, drop or replace a few values, most often by another value of the same key."""
+    for _ in range(chance.randint(1, 4)):
+        spots = list(test_explain.places(document))
+        holder, key = chance.choice(spots)
+        alike = [other[name] for other, name in spots if name == key]
+        value = json.loads(json.dumps(chance.choice(alike + VALUES)))
+        if chance.random() < 0.15:
+            del holder[key]
+        elif isinstance(holder, list) and chance.random() < 0.5:
+            holder.insert(key, value)
+        else:
+            holder[key] = value
+    return json.dumps(document, separators=(",", ":")).encode()
+
+
+def mutate_lines(lines, chance):
     for _ in range(chance.randint(1, 6)):
         at = chance.randrange(len(lines))
         line = chance.choice([chance.choice(message_lines()), chance.choice(lines), lines[at]])
@@ -102,10 +126,11 @@ def mutate_lines(data, max_size, seed):
             line = re.sub(rb"\d+", lambda n: chance.choice([n[0], n[0], *NUMBERS]), line)
         line = chance.choice(PREFIXES).replace(b"N", chance.choice(NUMBERS)) + line
         lines[at : at + chance.randint(0, 2)] = [line]
-    return b"\n".join(lines)[:max_size]
+    return b"\n".join(lines)
 
 
 NUMBERS = [b"0", b"0", b"1", b"1", b"2", b"3", b"-1", b"99999", b"9" * 25]
+VALUES = [None, True, 0, 1, 3, -1, 10**30, "", "0", "[0, 9]", "completed", "nccl:coalesced", [], {}]
 PREFIXES = [b"", b"", b"", b"[rankN]: ", b"N: ", b"[defaultN]:", b"gpu-N: ", b"(Worker pid=N) "]
 TARGETS = {
     "sources": (read_sources, [log_samples]),
@@ -130,7 +155,7 @@ def main(target, corpus, *options):
             read(folder)
 
         arguments = [sys.argv[0], corpus, "-timeout=10", "-max_len=8192", *options]
-        atheris.Setup(arguments, run_one, custom_mutator=mutate_lines)
+        atheris.Setup(arguments, run_one, custom_mutator=mutate)
         atheris.Fuzz()
 
 

@@ -61,6 +61,12 @@ def test_only_the_last_run_of_a_requeued_job_counts():
     assert (causes(found), found.records[0].process.host) == (["node-failure"], "gpu-2")
 
 
+@pytest.mark.parametrize("form", ["{}|{}|", "{},{}", "{};{}", '"{}","{}"', "{}\t{}"])
+def test_any_delimiter(form):
+    text = "\n".join([form.format("JobIDRaw", "State"), form.format(71, "TIMEOUT")])
+    assert causes(embedded("log", text)) == ["time-limit"]
+
+
 def test_no_host_is_blamed_from_a_list_of_nodes():
     assert embedded("log", "JobID|State|NodeList\n71|NODE_FAIL|gpu-[1-2]\n").records[0].process.host is None  # fmt: skip
 

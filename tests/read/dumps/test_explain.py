@@ -66,6 +66,14 @@ def test_a_log_ties_the_pids_of_stack_dumps_to_ranks(tmp_path):
     assert (found.ranks, found.location.function) == ((1,), "save")
 
 
+@pytest.mark.parametrize(("steps", "outcome"), [(5, "stalled"), (500, "no-failure")])
+def test_a_dump_that_the_job_outlived_shows_no_hang(tmp_path, steps, outcome):
+    dumps = "".join(f"=== rank {rank} ===\n{spied(rank)}" for rank in range(3))
+    work = "".join(f"step {step} loss 2.3\n" for step in range(steps))
+    (tmp_path / "job.log").write_text(work + dumps + work)
+    assert firstfault.explain(tmp_path).outcome == outcome
+
+
 def test_a_time_limit_only_ended_the_hang(tmp_path):
     (tmp_path / "sacct.txt").write_text("JobID|State|ExitCode\n71|TIMEOUT|0:0\n")
     assert cause(tmp_path)[0] == "time-limit"

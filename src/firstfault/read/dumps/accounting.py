@@ -112,28 +112,36 @@ def _record(name: str, row: Row) -> Record:
 
 def _sacct_rows(lines: Sequence[str], first_line: int) -> Iterator[Row]:
     columns: list[str] = []
-    spans: list[tuple[int, int]] = []
+    delimiter: str | None = None  # of --parsable; None in a table
+    spans: list[tuple[int, int]] = []  # of a table's columns, from the rule under its header
     for number, line in enumerate(lines, first_line):
-        if not columns and "JobID" not in line:
+        if "JobID" in line and (header := _header(line)):
+            (columns, delimiter), spans = header, []
+        elif not columns or not line.strip():
             continue
-        words = line.split("|") if "|" in line else line.split()
-        words = [word.strip() for word in words]
-        if "State" in words and ("JobID" in words or "JobIDRaw" in words):
-            columns = [
-                word if word != "JobIDRaw" or "JobID" in words else "JobID" for word in words
-            ]
-            spans = []
-        elif columns and line.strip() and not line.strip("- \r"):
+        elif not line.strip("- \r"):
             spans = [found.span() for found in re.finditer("-+", line)]
-        elif columns and line.strip():
-            cells = [line[low:high].strip() for low, high in spans] if spans else words
+        else:
+            cells = [line[low:high].strip() for low, high in spans] or _cells(line, delimiter)
             fields = dict(zip(columns, cells, strict=False))
-            if "|" not in line and not _is_state(fields.get("State", "")):
-                fields = _unaligned(words)
+            if not delimiter and not _is_state(fields.get("State", "")):
+                fields = _unaligned(line.split())
             if _is_state(fields.get("State", "")):
                 yield Row(fields, number)
             else:
                 columns = []
+
+
+def _header(line: str) -> tuple[list[str], str | None] | None:
+    delimiter = next((each for each in "|;," if each in line), None)
+    names = _cells(line, delimiter)
+    if "JobID" not in names:
+        names = ["JobID" if name == "JobIDRaw" else name for name in names]
+    return (names, delimiter) if "JobID" in names and "State" in names else None
+
+
+def _cells(line: str, delimiter: str | None) -> list[str]:
+    return [cell.strip().strip('"') for cell in line.split(delimiter)]
 
 
 def _is_state(cell: str) -> bool:

@@ -40,7 +40,7 @@ _FLIGHT_JSON = re.compile(
 _ERROR_FILE = re.compile(r'\s*\{\s*"message":\s*\{\s*"(?:message|extraInfo|errorCode)":')
 _TEXT_HEADINGS = (
     r"Process \d+: |Timeout \(\d+:[\d:.]+\)!|(?:Current t|T)hread 0x|Stack \(most recent"
-    r"|Traceback for thread |JobID\w*[ |]|JobId=\d|NCCL version \S+ compiled with CUDA"
+    r'|Traceback for thread |"?JobID\w*[ |,;"]|JobId=\d|NCCL version \S+ compiled with CUDA'
 )
 _JSON_STARTS = r'\[\s*\{\s*"pid":|\{\s*"nccl_version":'
 _TEXT_START = re.compile(rf"\s*(?:{_TEXT_HEADINGS}|{_JSON_STARTS})")
@@ -50,11 +50,11 @@ _LOG_LINE = re.compile(rb" *\[?[\da-z][ -~]")
 # left to the log's reader, and its dumps to `embedded`.
 _OTHER_LINE = (
     rf"(?m)^(?!{_TEXT_HEADINGS}|{_JSON_STARTS}|$|[ \t](?! *\d+: )"
-    r"|[][{}]+,?$|```|//|#|---|==="
-    r"|Python v3|Thread \w+|(?:LOCAL_)?RANK=\d+$"
-    r"|\d[\d_+]*(?:\.[\w+]+)?(?:\|| .*[A-Z_]{6})"  # a row of sacct
-    r"|CUDA runtime version|Job summary$|\(total\)|Communicators\.\.\.|Group  "
-    r"|(?:Errors|Warnings|INCOMPLETE|DEAD|TIMEOUT)$)"
+    r"|[][{}]+,?\s*$|```|//|#|---|==="
+    r"|Python v3|Thread \w+|(?:LOCAL_)?RANK=\d"
+    r'|"?\d[\d_+]*(?:\.[\w+]+)?(?:\||[ ,;"].*[A-Z_]{6})'  # a row of sacct
+    r"|CUDA runtime version|Job summary|The outlier|\(total\)|Communicators\.\.\.|Group  "
+    r"|(?:Errors|Warnings|INCOMPLETE|DEAD|TIMEOUT)\s*$)"
 )
 
 
@@ -121,6 +121,10 @@ def embedded(name: str, text: str | bytes, first_line: int = 1) -> Observations:
         from firstfault.read.dumps.ras import read_ras
 
         found.add(read_ras(name, text, first_line))
+    if found.snapshots or found.positions:
+        from firstfault.read.dumps.outlived import drop_outlived
+
+        drop_outlived(found, name, text.encode(errors="replace"), first_line)
     if any(marker in text for marker in _ACCOUNTING):
         from firstfault.read.dumps.accounting import read_accounting
 

@@ -24,19 +24,37 @@ Note = Callable[[str, str], None]
 def clean_text(blocks: Iterator[bytes], budget: Budget, note: Note) -> Iterator[bytes]:
     """UTF-8 blocks as the text that a terminal would have shown, in pieces of whole lines."""
     first = next(blocks, b"").removeprefix(codecs.BOM_UTF8)
-    blocks = chain([first], blocks)
-    if reader := documents.reader_for(first):
-        document, blocks = _whole(blocks, limits.MAX_DOCUMENT)
-        if document is not None:
-            unwrapped = strip_terminal_codes(_unwrap_document(document, reader, note))
-            return _mend(rewrite_ipython(unwrapped), budget)
+    reader = documents.reader_for(first)
+    text, blocks = _whole(
+        chain([first], blocks), limits.MAX_DOCUMENT if reader else limits.MAX_PASTE
+    )
+    if text is not None:
+        return _clean_whole(text, reader, budget, note)
+    if reader:
         limit = in_units(limits.MAX_DOCUMENT)
         note("the structure", f"over the limit of {limit}, so it was read as plain text")
-    text, blocks = _whole(blocks, limits.MAX_PASTE)
-    if text is not None:
-        # With no LF at all, CR is this file's line end, and an editor numbers its lines so.
-        return _mend(text if b"\n" in text else text.replace(b"\r", b"\n"), budget)
     return rewrite_boxes(_plain(whole_lines(blocks), search_whole=False))
+
+
+def clean_small_text(text: bytes, budget: Budget, note: Note) -> Iterator[bytes]:
+    """`clean_text` for one block. A job may have thousands of these, so each call counts."""
+    text = text.removeprefix(codecs.BOM_UTF8)
+    return _clean_whole(text, documents.reader_for(text), budget, note)
+
+
+def _clean_whole(
+    text: bytes, reader: documents.Reader | None, budget: Budget, note: Note
+) -> Iterator[bytes]:
+    if reader:
+        text = rewrite_ipython(strip_terminal_codes(_unwrap_document(text, reader, note)))
+    elif b"\n" not in text:
+        # With no LF at all, CR is this file's line end, and an editor numbers its lines so.
+        text = text.replace(b"\r", b"\n")
+    if not budget.allows_paste_repair(len(text)):
+        return rewrite_boxes(_plain(_pieces(text), search_whole=False))
+    text = b"".join(_plain(iter([text]), search_whole=True))
+    text = redraw_ascii_boxes(rewrite_ipython(undo_paste(text)))
+    return _pieces(b"".join(rewrite_boxes(iter([text]))))
 
 
 def _whole(blocks: Iterator[bytes], limit: int) -> tuple[bytes | None, Iterator[bytes]]:
@@ -48,15 +66,6 @@ def _whole(blocks: Iterator[bytes], limit: int) -> tuple[bytes | None, Iterator[
         if limit < 0:
             return None, chain(taken, blocks)
     return b"".join(taken), blocks
-
-
-def _mend(text: bytes, budget: Budget) -> Iterator[bytes]:
-    """Cleans a log that is small enough to be seen whole."""
-    if not budget.allows_paste_repair(len(text)):
-        return rewrite_boxes(_plain(_pieces(text), search_whole=False))
-    text = b"".join(_plain(iter([text]), search_whole=True))
-    text = redraw_ascii_boxes(rewrite_ipython(undo_paste(text)))
-    return _pieces(b"".join(rewrite_boxes(iter([text]))))
 
 
 def _pieces(text: bytes) -> Iterator[bytes]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from firstfault.model.errors import InputError
 from firstfault.model.report import Skipped
-from firstfault.read.sources.cleaning import clean_text
+from firstfault.read.sources.cleaning import clean_small_text, clean_text
 from firstfault.read.sources.encoding import is_binary, to_utf8, wide_encoding
 from firstfault.read.sources.limits import Budget, Unreadable, in_units
 from firstfault.read.sources.streams import BLOCK, Stream
@@ -35,6 +35,8 @@ class Source:
 
         Each piece but the last ends in LF, or in CR within a very long line.
         """
+        if self.size == len(self.head) and not self._encoding:
+            return clean_small_text(self.head, self._budget, self._leave_out)
         blocks = to_utf8(self._blocks(), self._encoding) if self._encoding else self._blocks()
         return clean_text(blocks, self._budget, self._leave_out)
 

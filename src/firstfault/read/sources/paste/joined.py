@@ -69,7 +69,7 @@ _EXCEPTION = (
 _SIGNS = (
     rb'", line \d+,? in(?: [\w.<>]+)? +[^\r\n]{0,400}?(?: File "[^" ]+", line \d+,? in |Error: )',
     rb" NCCL [IW][NA][FR][ON] [^\r\n]{0,1000}? \S{1,255}:\d+:\d+ \[\d+\] [^\r\n]{0,1000}? NCCL ",
-    rb"frame #\d+: [^\r\n]{0,2000}? frame #\d+: ",
+    rb"frame #\d+: [^\r\n]{0,2000} frame #\d+: ",
     rb" \[rank\d+\]:[^\r\n]{10,2000}? \[rank\d+\]:[^\r\n]{10,2000}? \[rank\d+\]:",
     rb"Traceback \(most recent call last\): +(?:\S+ +)?File ",
     rb"' +what\(\): ",

@@ -56,10 +56,10 @@ def _width(rows: list[str]) -> int | None:
 
 def _is_cut_word(above: str, row: str) -> bool:
     """Tables and lines of metrics have equal lengths too, but they are padded or end in digits."""
-    is_table = "    " in above.lstrip()
-    return not is_table and bool(
-        re.fullmatch(r"[A-Za-z/_-][a-z\d/_.-]|[A-Z]{2}", above[-1] + row[:1])
-    )
+    left, right = above[-1], row[:1]
+    if not (left.isalpha() or left in "/_-") or "    " in above.lstrip():
+        return False
+    return bool(re.fullmatch(r".[a-z\d/_.-]|[A-Z]{2}", left + right))
 
 
 def _goes_on(above: str, row: str) -> bool:

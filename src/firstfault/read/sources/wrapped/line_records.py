@@ -34,7 +34,7 @@ def unwrap_lines(pieces: Iterator[bytes], search_whole: bool) -> Iterator[bytes]
 
 def _holds_records(piece: bytes, search_whole: bool) -> bool:
     sample = piece if search_whole else piece[:_SAMPLE]
-    if b" stdout F " in sample or b" stderr F " in sample or b" stderr P " in sample:
+    if b" std" in sample and re.search(rb" std(?:out|err) [FP] ", sample):
         return True
     return b'{"' in sample and bool(
         re.search(_MESSAGE_KEY, sample if search_whole else piece[:8192])
