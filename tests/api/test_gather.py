@@ -5,7 +5,7 @@ from pathlib import Path
 
 import firstfault
 from firstfault.read.slurm_job import locate
-from tests.simulated import text
+from tests.simulated import text, traceback
 
 STORED = Path(__file__).parents[1] / "read" / "run_folder" / "format-1"
 CONSOLE = [
@@ -25,3 +25,12 @@ def test_a_watched_jobs_console_does_not_hide_its_run_folder(tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", "")  # no Slurm
     assert locate("77")[0] == ["slurm-77.out", "firstfault-runs/slurm-77-step0"]
+
+
+def test_our_own_report_beside_a_log_is_no_evidence(tmp_path):
+    (tmp_path / "job.log").write_text(text(traceback(1, "KeyError: 1")))
+    first = firstfault.explain(tmp_path)
+    (tmp_path / "answer.txt").write_text(str(first))
+    again = firstfault.explain(tmp_path)
+    assert again.cause == first.cause
+    assert [each.why for each in again.skipped] == ["a report of firstfault's own"]

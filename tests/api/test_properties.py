@@ -36,6 +36,16 @@ def test_the_verdict_survives_hosts_ranks_interleaving_noise_and_splitting(tmp_p
         assert (cause.id, cause.ranks, cause.hosts) == job.truth, seed
 
 
+@pytest.mark.parametrize("fault", FAULTS)
+def test_no_tail_of_a_log_blames_a_victim(tmp_path, fault):
+    for seed in range(0, 8, 2):
+        job, pick = random_job(seed, fault)
+        lines = job.merged(pick).splitlines()
+        for kept in pick.sample(range(1, 120), 15):
+            cause = explain(tmp_path, text(lines[-kept:])).cause
+            assert set(cause.ranks if cause else ()) <= {job.culprit}, (seed, kept)
+
+
 def test_noise_alone_is_no_failure(tmp_path):
     for seed in range(30):
         pick = random.Random(seed)

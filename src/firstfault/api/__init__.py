@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 from firstfault.api.gather import Gathered, read_inputs
 from firstfault.catalogue.loader import load
@@ -29,6 +30,9 @@ class Diagnosis(report.Diagnosis):
         from firstfault.render.text import render_diagnosis
 
         return render_diagnosis(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))  # IPython would otherwise list every rank
 
     def _repr_html_(self) -> str:
         from firstfault.render.html import render_fragment

@@ -23,6 +23,7 @@ from firstfault.read.run_folder import read_run_folders
 from firstfault.read.run_folder.layout import DEFAULT_PARENT, run_folders_in
 from firstfault.read.saved_diagnosis import is_saved_diagnosis, load_diagnosis
 from firstfault.read.sources import Source, open_sources
+from firstfault.render.own import is_own_report
 
 if TYPE_CHECKING:
     from firstfault.read.log.pool import Pool
@@ -162,6 +163,8 @@ class _Sorter:
                 )
         elif name.endswith(_NOT_LOGS) and name not in self._named:
             found.skipped.append(Skipped(name, "not a log, by its name"))
+        elif may_be_other and name not in self._named and is_own_report(source.head):
+            found.skipped.append(Skipped(name, "a report of firstfault's own"))
         else:
             self._read_log(source)
 

@@ -13,7 +13,7 @@ from firstfault.model.logs import Event
 from firstfault.model.ranks import name_ranks
 from firstfault.model.report import Moment, Part, RankGroup
 from firstfault.reason.order import precedes
-from firstfault.reason.roles import is_death, is_ending, is_exit, is_stop, signature
+from firstfault.reason.roles import is_death, is_ending, is_exit, is_stop, ranks_of, signature
 from firstfault.reason.story import Story
 
 _STATES = {
@@ -107,11 +107,11 @@ def timeline(story: Story, faults: Sequence[Event], origin: Collection[int]) -> 
                 steps.setdefault(headlines[key], []).append(event)
     moments: list[Moment] = []
     for what, events in steps.items():
-        ranks = {
-            each.record.process.rank for each in events if each.record.process.rank is not None
-        }
+        ranks = ranks_of(events)
         if faults and not moments and faults[0].cause.role == "fault":
             ranks = set(origin)
+        if not ranks and what == describe(events[0]):
+            what = f"a process {what}"
         moments.append(
             Moment(what, tuple(sorted(ranks)), events[0].record.stamp, events[0].evidence())
         )

@@ -12,7 +12,14 @@ from firstfault.model.facts import Process
 from firstfault.model.logs import Event
 from firstfault.model.report import Confidence, Inference
 from firstfault.reason.order import Earliest, precedes
-from firstfault.reason.roles import is_death, is_exit, is_specific_fault, is_uncatalogued, signature
+from firstfault.reason.roles import (
+    is_death,
+    is_exit,
+    is_specific_fault,
+    is_uncatalogued,
+    ranks_of,
+    signature,
+)
 from firstfault.reason.story import Story
 from firstfault.reason.suspects import Suspects
 from firstfault.reason.symptoms import most_telling
@@ -144,7 +151,7 @@ def _may_lead_to(story: Story, warning: Event, crash: Event) -> bool:
     if crash.cause.kind == kinds.KILL and crash.record.first and warning.record.exception:
         # An exception ends a rank with a status. This one was killed from outside.
         return warning.cause.category == crash.cause.category
-    return len({warning.record.process.rank, crash.record.process.rank} - {None}) < 2
+    return len(ranks_of([warning, crash])) < 2
 
 
 def _killed(suspects: Suspects) -> Choice | None:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from firstfault.model.report import Job
 from firstfault.reason.order import span
 from firstfault.reason.outcome import is_noisy_shutdown
+from firstfault.reason.roles import ranks_of
 from firstfault.reason.story import Story
 
 NEXT_STEPS_WITHOUT_END = (
@@ -27,14 +28,11 @@ def describe_job(story: Story, blamed: Iterable[int]) -> Job:
     for name in {clue.process.host for clue in clues}:
         if host := roster.host_name(name):
             hosts.setdefault(host, [])
-    reporters = (event.record.process.rank for event in story.events)
     versions = {clue.version.package: clue.version.number for clue in clues if clue.version}
     return Job(
         world_size=roster.world_size,
         hosts={host: tuple(hosts[host]) for host in sorted(hosts)},
-        ranks_seen=tuple(
-            sorted({*roster.ranks, *blamed, *(each for each in reporters if each is not None)})
-        ),
+        ranks_seen=tuple(sorted({*roster.ranks, *blamed, *ranks_of(story.events)})),
         versions={**versions, **observed.versions},
         setting=setting_of(story),
         launcher=roster.traits.get("launcher"),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from firstfault.model import kinds
@@ -14,7 +14,7 @@ from firstfault.model.ranks import name_ranks
 from firstfault.model.report import Inference
 from firstfault.reason.first_fault import Choice
 from firstfault.reason.order import Earliest
-from firstfault.reason.roles import is_death, is_exit, is_scheduler_verdict, signature
+from firstfault.reason.roles import is_death, is_exit, is_scheduler_verdict, ranks_of, signature
 from firstfault.reason.roster import short
 from firstfault.reason.story import Story
 from firstfault.reason.waits.verdict import minority
@@ -76,7 +76,7 @@ def _ranks(
         death = choice.explains
         same = [each for each in story.events if signature(each) == signature(death)] or same
     vaguer = (each for each in story.events if _is_vaguer_account(each, chosen))
-    named = _ranks_of(same) or _ranks_of(vaguer)
+    named = ranks_of(same) or ranks_of(vaguer)
     nameless = [each for each in same if each.record.process.rank is None]
     if named:
         return named, None
@@ -92,22 +92,18 @@ def _is_vaguer_account(event: Event, chosen: Event) -> bool:
     return event.cause.id in chosen.cause.refines or (is_broader and not chosen.record.exception)
 
 
-def _ranks_of(events: Iterable[Event]) -> set[int]:
-    return {rank for each in events if (rank := each.record.process.rank) is not None}
-
-
 def _failed_alone(story: Story, symptoms: Sequence[Event]) -> tuple[set[int], Inference | None]:
     """A symptom gives no cause, but it shows the place when all the others outlived its rank."""
-    chosen, ranks = symptoms[0], _ranks_of(symptoms)
+    chosen, ranks = symptoms[0], ranks_of(symptoms)
     others = story.roster.everyone() - ranks
     if chosen.cause.kind == kinds.OPAQUE and 0 < len(ranks) < len(others):
         timeouts = story.of_kind(kinds.TIMEOUT)
-        if _ranks_of(timeouts) == others and not Earliest(timeouts).before(chosen):
+        if ranks_of(timeouts) == others and not Earliest(timeouts).before(chosen):
             text = f"Every other rank timed out after {name_ranks(ranks)} had reported this."
             return ranks, Inference("failed-before-the-waits", text)
     # A victim's own error may be in another file, unless this one holds the job's output.
     is_own_exit = chosen.cause.kind == kinds.EXIT and chosen.record.first and story.has_worked
-    alive = _ranks_of(story.of_kind(kinds.CLEANUP))
+    alive = ranks_of(story.of_kind(kinds.CLEANUP))
     if is_own_exit and len(ranks) == 1 and others and others <= alive:
         text = f"Every other rank was alive when {name_ranks(ranks)} exited."
         return ranks, Inference("exited-alone", text)
@@ -130,7 +126,7 @@ def _struck_by(
 ) -> tuple[set[int], Inference | None]:
     if verdict.cause.scope == "host":
         killed = [each for each in story.of_kind(kinds.KILL) if not story.was_doomed(each)]
-        return _ranks_of([*killed, *same]), None
+        return ranks_of([*killed, *same]), None
     hosts = {each.values["host"] for each in same if "host" in each.values}
     return story.roster.ranks_on(hosts), None
 
@@ -155,8 +151,7 @@ def _by_elimination(story: Story, nameless: Sequence[Event]) -> tuple[set[int], 
     aborts = nameless[0].record.exception == NATIVE or nameless[0].record.exit_code is not None
     wanted = {nameless[0].cause.kind, kinds.ABORT} if aborts else {kinds.EXIT}
     exits = [each for each in story.exits if each.cause.kind in wanted]
-    failed = {each.record.process.rank for each in exits} - owners
-    ranks = {rank for rank in failed if rank is not None}
+    ranks = ranks_of(exits) - owners
     if not ranks or (None in owners and not aborts):
         return None
     if len(ranks) > len(nameless) and not any(each.record.shredded for each in nameless):

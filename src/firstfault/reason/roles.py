@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from firstfault.model import kinds
 from firstfault.model.logs import Event
 
@@ -56,6 +58,10 @@ def is_uncatalogued(event: Event) -> bool:
 
 def is_specific_fault(event: Event) -> bool:
     return event.cause.role == "fault" and not (is_uncatalogued(event) or event.cause.generic)
+
+
+def ranks_of(events: Iterable[Event]) -> set[int]:
+    return {rank for each in events if (rank := each.record.process.rank) is not None}
 
 
 def signature(event: Event) -> tuple[str, str | None]:

@@ -10,10 +10,12 @@ from firstfault.model.logs import Event
 from firstfault.model.operations import torch_name
 from firstfault.model.report import Evidence
 from firstfault.reason.order import Earliest
-from firstfault.reason.roles import is_death
+from firstfault.reason.roles import is_death, ranks_of
 from firstfault.reason.story import Story
 from firstfault.reason.waits import Standoff, judge_waits
 from firstfault.reason.waits.operations import INIT, op_in
+
+_FIRST_LINES, _SMALLEST_NODE = 3, 4
 
 
 def find_standoff(story: Story) -> Standoff | None:
@@ -115,20 +117,33 @@ def _silent(story: Story, everyone: set[int], waiters: set[int]) -> set[int]:
         return set()  # some reports have no owner, or were merged
     if any(section.log.lost_messages for section in story.sections):
         return set()
-    noisy = {event.record.process.rank for event in story.of_kind(kinds.STORE_LOST, kinds.OPAQUE)}
+    noisy = ranks_of(story.of_kind(kinds.STORE_LOST, kinds.OPAQUE))
     quiet = everyone - waiters - noisy
     if not story.of_kind(kinds.TIMEOUT, kinds.JOIN_TIMEOUT):
         return _vanished(story, quiet)
+    if _begins_with(story, reports) and 1 < len(quiet) < len(waiters) and not _is_a_node(quiet):
+        return set()  # more likely, theirs were the first reports, and were not pasted
     seen = set() if story.is_only_the_end else quiet & story.roster.ranks
     # A rank that never shows may be on a node whose output is missing, or cut from a paste.
     return quiet if story.is_whole or len(waiters) >= 2 * len(quiet) else seen
 
 
+def _begins_with(story: Story, reports: Iterable[Event]) -> bool:
+    if story.has_worked or len(story.sections) > 1:
+        return False
+    return any(each.line is not None and each.line <= _FIRST_LINES for each in reports)
+
+
+def _is_a_node(ranks: set[int]) -> bool:
+    count = len(ranks)
+    return count >= _SMALLEST_NODE and min(ranks) % count == 0 and max(ranks) - min(ranks) < count
+
+
 def _vanished(story: Story, quiet: set[int]) -> set[int]:
     """Only a dead rank's neighbours see its connections close, so most silence means nothing."""
-    exited = {each.record.process.rank for each in story.of_kind(kinds.EXIT)}
-    alive = {each.record.process.rank for each in story.of_kind(kinds.CLEANUP)}
-    gone = {rank for rank in quiet if rank in exited} or quiet - alive
+    exited = ranks_of(story.of_kind(kinds.EXIT))
+    alive = ranks_of(story.of_kind(kinds.CLEANUP))
+    gone = quiet & exited or quiet - alive
     return gone if len(gone) == 1 else set()
 
 

@@ -13,6 +13,7 @@ from firstfault.model.report import Confidence, Diagnosis, Evidence, Finding, In
 from firstfault.reason import aftermath, job, outcome, startup
 from firstfault.reason.first_fault import Choice, choose
 from firstfault.reason.origin import locate
+from firstfault.reason.roles import ranks_of
 from firstfault.reason.silence import find_standoff, last_words
 from firstfault.reason.story import Story
 from firstfault.reason.waits import Standoff
@@ -133,7 +134,7 @@ class _Judge:
             # A program that exits by itself has often just printed why.
             cause = replace(cause, evidence=(*cause.evidence[:1], *last_words(story, [0])))
         rivals = [
-            self._finding([rival], "likely", _rank_of(rival), ())
+            self._finding([rival], "likely", ranks_of([rival]), ())
             for rival in choice.rivals[:_MOST_ALTERNATIVES]
         ]
         return Diagnosis(
@@ -170,11 +171,6 @@ class _Judge:
             setting=self.setting,
             confidence=confidence,
         )
-
-
-def _rank_of(event: Event) -> list[int]:
-    rank = event.record.process.rank
-    return [] if rank is None else [rank]
 
 
 def _quotes(events: Sequence[Event]) -> list[Evidence]:
