@@ -4,13 +4,11 @@ import itertools
 import os
 import shlex
 import subprocess
-import sys
 from pathlib import Path
 
+from tests.cluster.commands import Command, own_environment
+
 SUBNET = "10.77.0"
-# What a scheduler or launcher around the tests would leak into them.
-FOREIGN = ("SLURM_", "OMPI_", "PMI", "NCCL_", "GLOO_", "TORCHELASTIC_", "PET_", "MASTER_")
-FOREIGN += ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_")
 
 # Waits for its input to close, which also happens when pytest is killed.
 JANITOR = r"""
@@ -26,30 +24,6 @@ _serial = itertools.count()
 
 def _ip(*arguments):
     subprocess.run(["ip", *arguments], check=True)
-
-
-class Process(subprocess.Popen):
-    """A command on a node. Its output goes to files, so that it never blocks on a full pipe."""
-
-    def __init__(self, argv, stem, **options):
-        self.out_path, self.err_path = stem.with_suffix(".out"), stem.with_suffix(".err")
-        with self.out_path.open("wb") as out, self.err_path.open("wb") as err:
-            super().__init__(argv, stdin=subprocess.DEVNULL, stdout=out, stderr=err, **options)
-
-    @property
-    def out(self):
-        return self.out_path.read_text(errors="replace")
-
-    @property
-    def err(self):
-        return self.err_path.read_text(errors="replace")
-
-    def finish(self, timeout=140):
-        try:
-            self.wait(timeout)
-        except subprocess.TimeoutExpired:
-            raise AssertionError(f"{self.args} is still running:\n{self.out}\n{self.err}") from None
-        return subprocess.CompletedProcess(self.args, self.returncode, self.out, self.err)
 
 
 class Node:
@@ -69,7 +43,7 @@ class Node:
         return ["ip", "netns", "exec", self.namespace, *named, *words]
 
     def start(self, command, env=None, cwd=None):
-        process = Process(
+        process = Command(
             self.argv(command),
             self.cluster.logs / f"{self.name}-{next(_serial)}",
             env={**self.cluster.env, **(env or {})},
@@ -126,9 +100,7 @@ class Cluster:
         self.prefix = f"firstfault-{os.getpid()}-{os.urandom(3).hex()}"
         self.switch = f"{self.prefix}-switch"
         self.cwd, self.logs, self.processes = cwd, logs, []
-        self.env = {key: value for key, value in os.environ.items() if not key.startswith(FOREIGN)}
-        self.env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        self.env["OMP_NUM_THREADS"] = "1"
+        self.env = own_environment()
         self.nodes = [Node(self, index) for index in range(count)]
         names = [*(node.namespace for node in self.nodes), self.switch]
         self.janitor = subprocess.Popen(

@@ -1,6 +1,6 @@
 """A real Slurm on namespace nodes. Its daemons run on those nodes, and end with them."""
 
-import time
+from tests.cluster.commands import wait_for
 
 CONFIG = """\
 ClusterName=test
@@ -25,15 +25,6 @@ KillWait=5
 NodeName={names} CPUs=4 RealMemory=2000
 PartitionName=debug Nodes=ALL Default=YES State=UP
 """
-
-
-def wait_for(condition, what, timeout=100):
-    """Poll until `condition()` gives something, and give that."""
-    deadline = time.monotonic() + timeout
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.05)
-    return result
 
 
 class Slurm:

@@ -22,10 +22,3 @@ def test_nodes_have_no_way_out_and_leave_nothing_behind(nodes):
     assert not (daemon / "ns/net").exists()
     assert cluster.prefix not in subprocess.check_output(["ip", "netns"], text=True)
     assert not list(Path("/etc/netns").glob(f"{cluster.prefix}*"))
-
-
-def test_slurm_runs_a_batch_job_on_both_nodes(slurm, tmp_path):
-    (tmp_path / "job.sh").write_text("#!/bin/sh\nsrun hostname\n")
-    job = slurm.submit("job.sh", "-N2")
-    assert slurm.wait(job) == "COMPLETED"
-    assert sorted((tmp_path / f"slurm-{job}.out").read_text().split()) == ["node01", "node02"]

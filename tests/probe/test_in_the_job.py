@@ -60,8 +60,8 @@ def find_python(version):
 @pytest.mark.slow
 @pytest.mark.parametrize("version", ["3.8", "3.13"])
 def test_the_job_may_use_another_python(run, version):
-    job = run(on_gpus("gil", interpreter=find_python(version)), "--kill-after", 4)
-    assert job.finish() == 124
+    job = run(on_gpus("gil", interpreter=find_python(version)), "--kill-after", 3)
+    assert job.status() == 124
     document = saved_diagnosis(job.folder)
     assert blame(document) == ("rank-unresponsive", [1], "refresh_cache")
     assert document["job"]["versions"].get("python", version).startswith(version)
@@ -78,11 +78,12 @@ def test_a_container_that_sees_only_the_run_folder_and_under_another_path(run, t
         'PYTHONPATH=$PWD/inside/attempt-1/probe.zip && "$@"'
     )
     container = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", "sh", "-c", enter, "sh"]
-    job = run([*container, *on_gpus("stuck")], "--kill-after", 2)
-    assert job.finish() == 124
+    job = run([*container, *on_gpus("stuck")], "--kill-after", 1)
+    assert job.status() == 124
     assert blame(saved_diagnosis(job.folder)) == ("rank-never-arrived", [1], "save_checkpoint")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "why"),
     [
@@ -95,7 +96,7 @@ def test_a_container_that_sees_only_the_run_folder_and_under_another_path(run, t
 )
 def test_it_says_why_no_rank_attached(run, command, why):
     job = run(command, env={"PYTHONDONTWRITEBYTECODE": "1"})
-    assert job.finish() == 0
+    assert job.status() == 0
     assert "No rank attached" in job.err
     assert why in job.err
 
@@ -117,10 +118,12 @@ def test_the_users_faulthandler_keeps_its_place(probed):
     assert "Fatal Python error: Segmentation fault" in done.stderr
 
 
-def test_the_program_sees_no_thread_or_frame_of_ours(probed):
+def test_the_program_sees_no_thread_child_or_frame_of_ours(probed):
     code = """
-import threading, torch
+import contextlib, os, threading, torch
 print(threading.active_count())
+with contextlib.suppress(ChildProcessError):
+    print(os.wait())
 raise KeyError("k") from OSError(2, "gone")
 """
     done = probed(code, RANK="0")

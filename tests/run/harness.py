@@ -5,28 +5,23 @@ import json
 import os
 import signal
 import socket
-import subprocess
 import sys
 from pathlib import Path
 
 import firstfault
 from firstfault.probe.monitor import processes
-from tests.cluster.namespaces import FOREIGN
-from tests.cluster.slurm import wait_for
+from tests.cluster.commands import Command, own_environment, wait_for
 from tests.schemas import validate
 
 JOBS = Path(__file__).parent / "jobs"
 FAULTY = JOBS / "faulty.py"
-BIN = Path(sys.executable).parent
 RUN = [sys.executable, "-m", "firstfault", "run"]
 QUICK_KILL = ["--stall", "2", "--kill-after", "3"]
 NO_RAS = {"NCCL_RAS_ADDR": "nowhere"}  # not an address: a real job on this machine is never asked
 
 
 def clean_environment(**more):
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(FOREIGN)}
-    path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
-    return {**kept, "PATH": path, "OMP_NUM_THREADS": "1", "NO_COLOR": "1", **NO_RAS, **more}
+    return {**own_environment(), "NO_COLOR": "1", **NO_RAS, **more}
 
 
 def free_port():
@@ -81,29 +76,13 @@ def is_running(pid):
     return status is not None and not status.dead
 
 
-class Started(subprocess.Popen):
-    """A command whose output goes to files, and whose processes are all ended with the test."""
+class Started(Command):
+    """A command in a session of its own, whose processes are all ended with the test."""
 
     def __init__(self, argv, cwd, name, env=None, **options):
         self.folder = cwd / "run"
-        self.out_path, self.err_path = cwd / f"{name}.out", cwd / f"{name}.err"
-        with self.out_path.open("wb") as out, self.err_path.open("wb") as err:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, **options}
-            super().__init__(
-                list(map(str, argv)),
-                cwd=cwd,
-                env=clean_environment(**env or {}),
-                start_new_session=True,
-                **streams,
-            )
-
-    @property
-    def out(self):
-        return self.out_path.read_text(errors="replace")
-
-    @property
-    def err(self):
-        return self.err_path.read_text(errors="replace")
+        env = clean_environment(**env or {})
+        super().__init__(argv, cwd / name, cwd=cwd, env=env, start_new_session=True, **options)
 
     def await_text(self, text):
         def seen():
@@ -114,11 +93,8 @@ class Started(subprocess.Popen):
 
         wait_for(seen, repr(text))
 
-    def finish(self, timeout=120):
-        try:
-            return self.wait(timeout)
-        except subprocess.TimeoutExpired:
-            raise AssertionError(f"still running:\n{self.out}\n{self.err}") from None
+    def status(self):
+        return self.finish().returncode
 
     def rank_pids(self):
         nodes = (json.loads(path.read_text()) for path in self.folder.glob("*/nodes/*.json"))

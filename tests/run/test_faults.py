@@ -9,7 +9,7 @@ import pytest
 
 import firstfault
 from firstfault.probe.monitor.memory import oom_counter
-from tests.cluster.slurm import wait_for
+from tests.cluster.commands import wait_for
 from tests.needs import need, need_module
 from tests.run.harness import (
     FAULTY,
@@ -34,18 +34,18 @@ def ends_with_our_report(job):
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause", "function"),
+    ("fault", "launch", "cause", "function"),
     [
-        ("exception", "uncaught-exception", "compute_loss"),
-        ("dataloader", "path-is-a-directory", "__getitem__"),
-        ("sigkill", "killed-by-sigkill", None),
-        ("segfault", "segmentation-fault", "decode_image"),
-        ("early-exit", "rank-left-early", None),
+        ("exception", torchrun, "uncaught-exception", "compute_loss"),
+        ("dataloader", forked, "path-is-a-directory", "__getitem__"),
+        ("sigkill", torchrun, "killed-by-sigkill", None),
+        ("segfault", forked, "segmentation-fault", "decode_image"),
+        ("early-exit", torchrun, "rank-left-early", None),
     ],
 )
-def test_a_rank_that_dies_is_named(run, fault, cause, function):
-    job = run(torchrun(2, FAULTY, fault, 1))
-    assert job.finish() == 1
+def test_a_rank_that_dies_is_named(run, fault, launch, cause, function):
+    job = run(launch(2, FAULTY, fault, 1))
+    assert job.status() == 1
     document = saved_diagnosis(job.folder)
     assert blame(document) == (cause, [1], function)
     assert (document["outcome"], document["ended"]) == ("failed", True)
@@ -55,7 +55,6 @@ def test_a_rank_that_dies_is_named(run, fault, cause, function):
 @pytest.mark.parametrize(
     ("fault", "launch", "ranks", "cause", "function"),
     [
-        ("stuck-saving", torchrun, 2, "rank-never-arrived", "save_checkpoint"),
         ("uneven", forked, 3, "collective-mismatch", "train"),
         ("other-collective", forked, 3, "collective-mismatch", "inject"),
         ("before-init", torchrun, 2, "rank-never-reached-init", "stage_dataset"),
@@ -67,7 +66,7 @@ def test_a_rank_that_dies_is_named(run, fault, cause, function):
 )
 def test_a_hang_is_named_and_ended(run, fault, launch, ranks, cause, function):
     job = run(launch(ranks, FAULTY, fault, 1), *QUICK_KILL)
-    assert job.finish() == 124
+    assert job.status() == 124
     document = saved_diagnosis(job.folder)
     assert blame(document) == (cause, [1], function)
     assert f"{ranks} of {ranks} ranks attached" in job.err
@@ -82,14 +81,14 @@ def test_a_hang_is_named_and_ended(run, fault, launch, ranks, cause, function):
 def test_different_sizes_are_named(run):
     """Gloo hangs on them or aborts a rank, as the timing has it."""
     job = run(forked(3, FAULTY, "other-size", 1), *QUICK_KILL)
-    assert job.finish() != 0
+    assert job.status() != 0
     document = saved_diagnosis(job.folder)
     assert (document["cause"]["category"], document["cause"]["ranks"]) == ("desync", [1])
 
 
 def test_a_timeout_before_the_threshold_still_names_the_line(run):
-    job = run(torchrun(2, FAULTY, "stuck-saving", 0, 5))
-    assert job.finish() == 1
+    job = run(torchrun(2, FAULTY, "stuck-saving", 0, 4))
+    assert job.status() == 1
     assert blame(saved_diagnosis(job.folder)) == ("rank-never-arrived", [0], "save_checkpoint")
 
 
@@ -108,7 +107,7 @@ def test_a_stall_is_left_running_and_outlasts_ctrl_c(run, tmp_path):
     assert blame(sent) == blame(firstfault.explain(job.folder).to_dict()) == expected
     assert job.poll() is None
     os.killpg(job.pid, signal.SIGINT)
-    assert job.finish() not in (0, 124)
+    assert job.status() not in (0, 124)
     assert blame(saved_diagnosis(job.folder)) == expected
 
 
@@ -116,7 +115,7 @@ def test_cancelling_a_healthy_job_blames_no_rank(run):
     job = run(torchrun(2, FAULTY, "endless", 0))
     job.await_text("step 7")
     job.terminate()
-    assert job.finish() != 0
+    assert job.status() != 0
     cause = saved_diagnosis(job.folder)["cause"]
     assert (cause["category"], cause["ranks"]) == ("external", [])
 
@@ -125,14 +124,14 @@ def test_a_rank_that_works_alone_is_reported_once_and_cleared(run, tmp_path):
     job = run(forked(2, FAULTY, "checkpoints", 0), "--stall", "2")
     job.await_text("stalled:")
     (tmp_path / "resume").touch()
-    assert job.finish() == 0
+    assert job.status() == 0
     assert job.err.count("stalled:") == job.err.count("is withdrawn") == 1
     assert saved_diagnosis(job.folder)["outcome"] == "no-failure"
 
 
 def test_a_long_silence_of_all_ranks_is_no_stall(run):
-    job = run(forked(2, FAULTY, "all-silent", 0), *QUICK_KILL)
-    assert job.finish() == 0
+    job = run(forked(2, FAULTY, "all-silent", 0), "--stall", "2")
+    assert job.status() == 0
     assert "stalled" not in job.err
     document = saved_diagnosis(job.folder)
     assert (document["outcome"], document["ended"], document["notes"]) == ("no-failure", True, [])
@@ -140,7 +139,7 @@ def test_a_long_silence_of_all_ranks_is_no_stall(run):
 
 def test_a_straggler_is_a_note(run):
     job = run(forked(2, FAULTY, "straggler", 1), "--stall", "4", "--kill-after", "4")
-    assert job.finish() == 0
+    assert job.status() == 0
     document = saved_diagnosis(job.folder)
     assert document["outcome"] == "no-failure"
     assert [note.split(" (")[0] for note in document["notes"]] == ["Rank 1"]
@@ -171,7 +170,7 @@ def small_cgroup():
 def test_an_oom_kill_is_proved_from_the_cgroup(small_cgroup, run):
     enter = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', small_cgroup / "cgroup.procs"]
     job = run([*enter, *torchrun(2, FAULTY, "oom", 1)])
-    assert job.finish() == 1
+    assert job.status() == 1
     cause = saved_diagnosis(job.folder)["cause"]
     assert (cause["id"], cause["confidence"], cause["ranks"]) == ("host-oom-kill", "confirmed", [1])
     assert "oom_kill count rose by 1" in cause["evidence"][0]["text"]

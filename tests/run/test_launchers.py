@@ -10,10 +10,8 @@ from tests.run.harness import (
     FAULTY,
     JOBS,
     await_blame,
-    blame,
     free_port,
     rendezvous,
-    saved_diagnosis,
     torchrun,
 )
 
@@ -35,21 +33,18 @@ def test_the_old_launcher_with_ddp(run):
     assert_found(run, command, "fetch_from_storage", FRAMEWORK="ddp")
 
 
-@pytest.mark.parametrize(("name", "module"), [("fsdp", "torch"), ("trainer", "transformers")])
-def test_torchrun_with(run, name, module):
-    need_module(module)
+def test_torchrun_with_fsdp(run):
     # As in a Kubernetes pod, the launcher has a rank of its own in its environment.
     launcher = {"RANK": "0", "WORLD_SIZE": "1"}
-    assert_found(run, torchrun(2, SCRIPT), "fetch_from_storage", FRAMEWORK=name, **launcher)
+    assert_found(run, torchrun(2, SCRIPT), "fetch_from_storage", FRAMEWORK="fsdp", **launcher)
 
 
-def test_accelerate(run):
+def test_accelerate_with_the_trainer(run):
     need_module("accelerate")
+    need_module("transformers")
     place = ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
     command = ["accelerate", "launch", "--multi_gpu", "--num_processes", 2, *place, SCRIPT]
-    assert_found(
-        run, command, "fetch_from_storage", FRAMEWORK="accelerate", ACCELERATE_USE_CPU="true"
-    )
+    assert_found(run, command, "fetch_from_storage", FRAMEWORK="trainer", ACCELERATE_USE_CPU="true")
 
 
 def test_deepspeed_with_zero_2(run):
@@ -74,13 +69,6 @@ def test_lightning(run):
 def test_mp_spawn(run, method, fault, cause, function):
     command = [sys.executable, FAULTY, fault, 1]
     assert_found(run, command, function, cause, SPAWN=method, **rendezvous())
-
-
-def test_an_exception_under_mp_spawn(run):
-    need_module("torch")
-    job = run([sys.executable, FAULTY, "exception", 1], env={"SPAWN": "fork", **rendezvous()})
-    assert job.finish() == 1
-    assert blame(saved_diagnosis(job.folder)) == ("uncaught-exception", [1], "compute_loss")
 
 
 def test_mpirun(run):

@@ -3,20 +3,22 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
 import pytest
 
+from firstfault.probe.monitor import processes
 from firstfault.run.folder import find_py_spy
 from tests.needs import need, need_module
 from tests.run.harness import (
     FAULTY,
     blame,
     clean_environment,
+    forked,
     on_gpus,
     python,
-    rendezvous,
     torchrun,
 )
 
@@ -54,14 +56,21 @@ def test_the_odd_rank_is_named_and_the_job_is_left_alone(start):
     assert job.poll() is None
 
 
-@pytest.mark.parametrize(("fault", "function"), [("endless", None), ("sigstop", "pause")])
-def test_under_mp_spawn(start, fault, function):
+def test_under_mp_spawn_a_job_that_moves_is_cleared_and_a_stopped_rank_is_named(start):
     need_module("torch")
-    job = start([sys.executable, FAULTY, fault, 1], env={"SPAWN": "fork", **rendezvous()})
-    job.await_text("step 3")
-    document = diagnosis_of(job)
-    assert (document["cause"] and blame(document)[2]) == function
-    assert document["outcome"] == ("stalled" if function else "no-failure")
+    # As under srun, the parent has a rank in its environment, and hands it to both children.
+    job = start(forked(2, FAULTY, "endless", 0), env={"RANK": "0"})
+    job.await_text("step 7")
+    assert diagnosis_of(job)["outcome"] == "no-failure"
+    family = processes.descendants([job.pid])
+    os.kill(max(family, key=lambda pid: (family[pid].started, pid)), signal.SIGSTOP)
+    assert blame(diagnosis_of(job))[:2] == ("rank-stopped", [1])
+
+
+def test_ranks_that_all_stand_still_give_their_line(start):
+    job = start(on_gpus("all-wait"))
+    job.await_text("step 2")
+    assert blame(diagnosis_of(job)) == ("all-ranks-idle", [], "take_lock")
 
 
 @pytest.mark.cluster
@@ -77,7 +86,7 @@ LIVE
     job = start(
         [*alone, *on_gpus("stuck", 2, "0 1 2", 3)], env={"MASTER_ADDR": "a", "MASTER_PORT": "1"}
     )
-    assert job.finish() == 2
+    assert job.status() == 2
     assert blame(json.loads((job.folder.parent / "one").read_text()))[1:] == (
         [2],
         "save_checkpoint",

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import firstfault
-from tests.cluster.slurm import wait_for
+from tests.cluster.commands import wait_for
 from tests.needs import need_module
 from tests.run.harness import FAULTY, RUN, await_blame, blame, is_running, saved_diagnosis
 

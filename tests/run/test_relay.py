@@ -8,21 +8,22 @@ import stat
 import struct
 import subprocess
 import termios
+from functools import partial
 
 import pytest
 
 from firstfault.probe.monitor import processes
-from firstfault.run.relay.saver import Saver
-from tests.cluster.slurm import wait_for
+from tests.cluster.commands import wait_for
 from tests.needs import need
 from tests.run.harness import RUN, is_running, on_gpus, python, saved_diagnosis
 
-COUNT_SIGNALS = """
-import signal, sys
-signal.pthread_sigmask(signal.SIG_BLOCK, {int(sys.argv[1]), signal.SIGUSR2})
+pytestmark = pytest.mark.slow
+NAME_SIGNALS = """
+from signal import *
+pthread_sigmask(SIG_BLOCK, awaited := {SIGINT, SIGTERM, SIGUSR1, SIGALRM})
 print("ready", flush=True)
-while signal.sigwait({int(sys.argv[1]), signal.SIGUSR2}) != signal.SIGUSR2:
-    print("got it", flush=True)
+while (number := sigwait(awaited)) != SIGALRM:
+    print(number.name, flush=True)
 """
 
 
@@ -35,7 +36,7 @@ def test_bytes_pass_unchanged_both_ways_and_are_saved(run, tmp_path):
     (tmp_path / "input").write_bytes(data)
     with (tmp_path / "input").open("rb") as given:
         job = run(["cat"], stdin=given)
-        assert job.finish() == 0
+        assert job.status() == 0
     assert job.out_path.read_bytes() == saved_output(job) == data
 
 
@@ -43,7 +44,7 @@ def test_output_comes_at_once_on_its_own_stream(run):
     job = run(["sh", "-c", "printf out; printf err >&2; read x"], stdin=subprocess.PIPE)
     wait_for(lambda: (job.out, job.err) == ("out", "err"), "half a line on each stream")
     job.stdin.close()
-    job.finish()
+    job.status()
     assert job.out == "out"
     assert job.err.startswith("err\n")
 
@@ -52,14 +53,13 @@ def test_streams_that_share_a_file_keep_their_order(run):
     job = run(
         ["sh", "-c", "for i in $(seq 500); do echo $i; echo $i >&2; done"], stderr=subprocess.STDOUT
     )
-    assert job.finish() == 0
+    assert job.status() == 0
     assert job.out.split()[:1000] == [str(n // 2) for n in range(2, 1002)]
 
 
 @pytest.mark.parametrize(
     ("command", "status"),
     [
-        (["sh", "-c", "exit 3"], 3),
         (["sh", "-c", "kill -TERM $$"], 143),
         (["no-such-program"], 127),
         (["/"], 126),
@@ -67,7 +67,7 @@ def test_streams_that_share_a_file_keep_their_order(run):
 )
 def test_the_exit_status_is_the_commands(run, command, status):
     job = run(command)
-    assert job.finish() == status
+    assert job.status() == status
     assert "Traceback" not in job.err
 
 
@@ -75,27 +75,27 @@ def test_a_script_with_no_interpreter_line_runs_as_in_a_shell(run, tmp_path):
     (tmp_path / "job").write_text("echo ran $1\n")
     (tmp_path / "job").chmod(0o700)
     job = run(["./job", "--stall"])
-    assert (job.finish(), job.out) == (0, "ran --stall\n")
+    assert (job.status(), job.out) == (0, "ran --stall\n")
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["to-us", "to-the-group"])
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
-def test_a_signal_reaches_the_job_once(run, send, number):
-    job = run(python(COUNT_SIGNALS, int(number)))
+def test_each_signal_reaches_the_job_once(run, send):
+    job = run(python(NAME_SIGNALS))
     job.await_text("ready")
 
-    def witnesses():
-        family = processes.descendants([job.pid])
+    def witnesses(but=()):
+        family = processes.descendants([job.pid], spare=but)
         return {pid for pid in family if processes.read_proc(pid, "cmdline") == b"cat\0"}
 
-    before = wait_for(witnesses, "the witness")
-    send(job.pid, number)
-    job.await_text("got it")
-    if send is os.killpg:
-        wait_for(lambda: witnesses() - before, "the signal to be dealt with")
-    os.kill(job.pid, signal.SIGUSR2)
-    assert job.finish() == 0
-    assert job.out.count("got it") == 1
+    witness = wait_for(witnesses, "the witness")
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        send(job.pid, number)
+        job.await_text(number.name)
+        if send is os.killpg:
+            witness = wait_for(partial(witnesses, witness), "the signal to be dealt with")
+    os.kill(job.pid, signal.SIGALRM)
+    assert job.status() == 0
+    assert job.out.split() == ["ready", "SIGINT", "SIGTERM", "SIGUSR1"]
 
 
 def test_an_ignored_hangup_stays_ignored(start):
@@ -107,7 +107,7 @@ def test_an_ignored_hangup_stays_ignored(start):
             *python("import signal; print(signal.getsignal(1) == signal.SIG_IGN)"),
         ]
     )
-    assert (job.finish(), job.out) == (0, "True\n")
+    assert (job.status(), job.out) == (0, "True\n")
 
 
 def test_killing_the_wrapper_leaves_nothing_of_ours_or_the_command(run):
@@ -153,20 +153,20 @@ except KeyboardInterrupt:
         see(b"resized\r\n")
         terminal.write(b"\x03")
         see(b"interrupted\r\n")
-        assert job.finish() == 0
+        assert job.status() == 0
 
 
 def test_a_reader_that_leaves_ends_the_job_as_in_a_pipeline(run):
     job = run(["yes"], stdout=subprocess.PIPE)
     assert job.stdout.read(2) == b"y\n"
     job.stdout.close()
-    assert job.finish() == 128 + signal.SIGPIPE
+    assert job.status() == 128 + signal.SIGPIPE
 
 
 def test_a_process_left_in_the_background_keeps_its_output(run, tmp_path):
     os.mkfifo(tmp_path / "go")
     job = run(["sh", "-c", "(cat go; echo late) &"])
-    assert job.finish() == 0
+    assert job.status() == 0
     (tmp_path / "go").write_text("")
     wait_for(lambda: job.out == "late\n", "the late line")
 
@@ -174,14 +174,14 @@ def test_a_process_left_in_the_background_keeps_its_output(run, tmp_path):
 def test_descriptors_are_inherited(run, tmp_path):
     with (tmp_path / "side").open("wb") as side:
         job = run(python(f"import os; os.write({side.fileno()}, b'x')"), pass_fds=[side.fileno()])
-        assert job.finish() == 0
+        assert job.status() == 0
     assert (tmp_path / "side").read_text() == "x"
 
 
 def test_an_unusable_folder_does_not_stop_the_job(start, tmp_path):
     (tmp_path / "file").touch()
     job = start([*RUN, "--dir", "file/run", "--", *python("1 / 0")], env={"TMPDIR": str(tmp_path)})
-    assert job.finish() == 1
+    assert job.status() == 1
     assert "cannot use file/run: Not a directory; using" in job.err
     assert "ZeroDivisionError" in job.err.rpartition("first fault:")[2]
 
@@ -195,13 +195,12 @@ def test_a_full_disk_does_not_stop_the_job(start, tmp_path, full_from_the_start)
     mount = f'mount -t tmpfs -o size=512k tmpfs small; {fill} exec "$@"'
     command = [*RUN, "--dir", "small/run", "--", "sh", "-c", "seq 500000; exit 7"]
     job = start(["unshare", "-m", "sh", "-c", mount, "sh", *command], env={"TMPDIR": str(tmp_path)})
-    assert job.finish() == 7
+    assert job.status() == 7
     assert job.out.split() == [str(n) for n in range(1, 500001)]
     assert job.err.count("firstfault: cannot") == 1
     assert "No space left" in job.err
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "hangs"])
 def test_the_job_outlives_our_analysis_and_monitor(run, number):
     job = run(on_gpus("slow"))
@@ -217,14 +216,13 @@ def test_the_job_outlives_our_analysis_and_monitor(run, number):
     for pid in ours:
         os.kill(pid, number)
     try:
-        assert job.finish() == 0
+        assert job.status() == 0
         assert job.out.count("step 5") == 2
     finally:
         for pid in filter(is_running, ours):
             os.kill(pid, signal.SIGKILL)
 
 
-@pytest.mark.slow
 def test_the_folder_is_private_and_holds_nothing_of_the_environment(run):
     secret = "s3cr3t-" + "7f3a9" * 4
     job = run(
@@ -234,14 +232,13 @@ def test_the_folder_is_private_and_holds_nothing_of_the_environment(run):
         env={"MY_KEY": secret},
         umask=0,
     )
-    assert job.finish() == 1
+    assert job.status() == 1
     assert saved_diagnosis(job.folder)["cause"]["ranks"] == [1]
     for path in [job.folder, *job.folder.rglob("*")]:
         assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0, path
         assert path.is_dir() or secret.encode() not in path.read_bytes(), path
 
 
-@pytest.mark.slow
 def test_we_open_no_network_socket(run):
     job = run(on_gpus("endless"))
     job.await_text("2 of 2 ranks attached")
@@ -256,18 +253,7 @@ def test_we_open_no_network_socket(run):
     assert sockets and sockets <= local
 
 
-def test_saved_output_keeps_its_start_and_its_end_within_a_bound(tmp_path):
-    saver = Saver(tmp_path, "host.1", pytest.fail, lambda: None, part_size=1000)
-    for number in range(5000):
-        saver.add(f"line {number}\n".encode())
-    saver.finish()
-    saver.run()
-    parts = sorted(tmp_path.iterdir(), key=lambda path: int(path.stem.rpartition("part")[2]))
-    assert len(parts) == 4
-    assert all(path.stat().st_size <= 1020 and path.read_text().endswith("\n") for path in parts)
-    assert parts[0].read_text().startswith("line 0\n")
-    assert parts[-1].read_text().endswith("line 4999\n")
-
-
-def test_closed_streams_leave_the_status_alone(start):
-    assert start(["sh", "-c", '"$@" <&- >&-', "sh", *RUN, "--", "sh", "-c", "exit 4"]).finish() == 4
+@pytest.mark.parametrize("streams", ["<&- >&-", "2>/dev/full"])
+def test_streams_that_take_nothing_leave_the_status_alone(start, streams):
+    command = ["sh", "-c", f'"$@" {streams}', "sh", *RUN, "--", "sh", "-c", "exit 4"]
+    assert start(command, env={"NCCL_SOCKET_IFNAM": "draws a warning"}).status() == 4

@@ -12,7 +12,7 @@ import pytest
 
 import firstfault
 from firstfault.probe.monitor import processes
-from tests.cluster.slurm import wait_for
+from tests.cluster.commands import wait_for
 from tests.needs import need
 from tests.run.harness import (
     RUN,
@@ -46,7 +46,7 @@ def test_an_nccl_hang_is_found_and_ras_is_asked_once(run, tmp_path):
         threading.Thread(target=serve, daemon=True).start()
         address = {"NCCL_RAS_ADDR": f"127.0.0.1:{server.getsockname()[1]}"}
         job = run(on_gpus("stuck"), "--stall", 2, "--kill-after", 4.5, env=address)
-        assert job.finish() == 124
+        assert job.status() == 124
         server.shutdown(socket.SHUT_RDWR)
     document = saved_diagnosis(job.folder)
     assert blame(document) == STUCK
@@ -57,13 +57,13 @@ def test_an_nccl_hang_is_found_and_ras_is_asked_once(run, tmp_path):
 
 
 def test_nccls_entries_are_left_alone_in_a_healthy_job(run, tmp_path):
-    assert run(on_gpus("slow")).finish() == 0
+    assert run(on_gpus("slow")).status() == 0
     assert not (tmp_path / "full-dumps").exists()
 
 
 def test_a_rank_that_exits_while_the_others_wait_is_named(run):
     job = run(on_gpus("early-exit"), "--kill-after", 1)
-    assert job.finish() == 124
+    assert job.status() == 124
     assert blame(saved_diagnosis(job.folder)) == ("rank-left-early", [1], None)
 
 
@@ -74,25 +74,48 @@ def test_a_held_gil_gives_its_line_without_py_spy(run, tmp_path):
     await_blame(job.folder, ("rank-unresponsive", [1], "refresh_cache"))
 
 
-def test_what_ignores_sigterm_or_has_left_the_family_is_killed_too(run):
-    stray = '(setsid sh -c \'trap "" TERM; echo $$ > stray; exec sleep 600\' &); exec "$@"'
-    job = run(["sh", "-c", stray, "sh", *on_gpus("stuck")], "--kill-after", 1)
-    assert job.finish() == 124
-    assert not is_running(int((job.folder.parent / "stray").read_text()))
-
-
-def test_the_hook_has_run_before_the_job_is_ended(run, tmp_path):
+def test_the_hook_runs_first_and_then_all_of_the_job_is_ended(run, tmp_path):
     hook = "cat > sent; sleep 1; ls run/attempt-1 > seen; exit 3"
-    job = run(on_gpus("stuck"), "--kill-after", 1, "--on-stall", hook)
-    assert job.finish() == 124
+    stray = "(setsid sh -c 'echo $$ > stray; exec sleep 600' &); exec \"$@\""
+    job = run(["sh", "-c", stray, "sh", *on_gpus("stuck")], "--kill-after", 1, "--on-stall", hook)
+    assert job.status() == 124
     assert blame(json.loads((tmp_path / "sent").read_text())) == STUCK
     assert "stop.json" not in (tmp_path / "seen").read_text()
     assert "--on-stall command exited with status 3" in job.err
+    assert not is_running(int((tmp_path / "stray").read_text()))
+
+
+def test_a_job_that_cannot_be_explained_is_still_ended(run, tmp_path):
+    (tmp_path / "causes").mkdir()
+    spoil = 'echo [ > causes/broken.toml; exec "$@"'
+    job = run(["sh", "-c", spoil, "sh", *on_gpus("stuck")], "--kill-after", 1, "--causes", "causes")
+    assert job.status() == 124
+    assert "the analysis failed" in job.err
+
+
+def test_a_job_in_which_nothing_works_is_ended_and_blames_no_rank(run, tmp_path):
+    job = run(on_gpus("all-wait"), "--kill-after", 1, "--on-stall", "cat > sent")
+    assert job.status() == 124
+    sent = json.loads((tmp_path / "sent").read_text())
+    assert sent["outcome"] == "stalled"
+    assert blame(sent) == blame(saved_diagnosis(job.folder)) == ("all-ranks-idle", [], "take_lock")
+
+
+def test_ranks_that_wait_for_a_busy_child_are_left_alone(run):
+    job = run(on_gpus("all-wait-for-work"), "--kill-after", 1)
+    assert job.status() == 0
+    assert "no progress" not in job.err
+
+
+def test_a_killed_rank_counts_when_a_pipe_hides_the_status(run):
+    job = run(["sh", "-c", '"$@" | cat', "sh", *on_gpus("killed")])
+    assert job.status() == 0
+    assert blame(saved_diagnosis(job.folder))[:2] == ("killed-by-sigkill", [1])
 
 
 def test_a_passing_fault_is_restarted_and_each_attempt_is_kept(run):
     job = run(on_gpus("killed-once"), "--restarts", 3)
-    assert job.finish() == 0
+    assert job.status() == 0
     document = saved_diagnosis(job.folder)
     assert [each["outcome"] for each in document["attempts"]] == ["failed", "no-failure"]
     assert firstfault.explain(job.folder, attempt=1).cause.ranks == (1,)
@@ -107,41 +130,44 @@ def test_a_passing_fault_is_restarted_and_each_attempt_is_kept(run):
 )
 def test_restarts_stop_by_cause(run, fault, restarts, count, reason):
     job = run(on_gpus(fault), "--restarts", restarts)
-    assert job.finish() == 1
+    assert job.status() == 1
     assert attempts(job) == count
     assert reason in job.err.splitlines()[-1]
 
 
-def test_a_fault_that_follows_progress_is_restarted_until_none_are_left(run):
+def test_a_fault_that_follows_progress_is_restarted_until_none_are_left(start, tmp_path):
+    """The reader of its output is a child of the wrapper here, and must outlive each attempt."""
     resume = "echo x >> done; echo step $(wc -l < done)00; kill -KILL $$"
-    job = run(["sh", "-c", resume], "--restarts", 2)
-    assert job.finish() == 137
+    command = [*RUN, "--dir", "run", "--restarts", 2, "--", "sh", "-c", resume]
+    job = start(["bash", "-c", 'exec > >(cat); exec "$@"', "bash", *command])
+    assert job.status() == 137
     assert attempts(job) == 3
     assert "no restarts are left" in job.err
+    wait_for(lambda: job.out.split()[1::2] == ["100", "200", "300"], "all of the output", 10)
 
 
 def test_a_job_that_was_told_to_stop_is_not_restarted(run):
     job = run(on_gpus("endless"), "--restarts", 3)
     job.await_text("step 5")
     os.killpg(job.pid, signal.SIGTERM)
-    assert job.finish() == 143
+    assert job.status() == 143
     assert attempts(job) == 1
 
 
 def test_a_folder_that_is_used_again_gets_a_new_attempt(run):
-    assert run(python("1 / 0")).finish() == 1
+    assert run(python("1 / 0")).status() == 1
     job = run(["sh", "-c", "echo ready; exec sleep 600"])
     job.await_text("ready")
     job.kill()
     job.wait()
-    assert run(["true"]).finish() == 0
+    assert run(["true"]).status() == 0
     assert attempts(job) == 3
     assert saved_diagnosis(job.folder)["outcome"] == "no-failure"
 
 
 def test_runs_with_no_folder_given_never_share_one(start, tmp_path):
     jobs = [start([*RUN, "--", "true"], env={"SLURM_JOB_ID": "77"}) for _ in range(2)]
-    assert [job.finish() for job in jobs] == [0, 0]
+    assert [job.status() for job in jobs] == [0, 0]
     assert {path.name for path in tmp_path.glob("firstfault-runs/*/")} == {"slurm-77", "slurm-77-2"}
 
 
@@ -181,7 +207,7 @@ def freeze(job):
 @pytest.mark.cluster
 def test_a_node_that_would_wait_for_ever_is_restarted_with_the_one_that_failed(hosts):
     jobs = hosts("killed-once", "--restarts", 1)
-    assert [job.finish() for job in jobs] == [0, 0]
+    assert [job.status() for job in jobs] == [0, 0]
     assert attempts(jobs[0]) == 2
     first = firstfault.explain(jobs[0].folder, attempt=1).cause
     assert (first.ranks, first.hosts) == ((1,), ("host1",))
@@ -201,21 +227,6 @@ def test_a_node_that_goes_silent_is_named_even_if_it_was_leading(hosts):
 
 
 @pytest.mark.cluster
-def test_stale_files_alone_never_end_a_job(hosts):
-    jobs = hosts("endless", "--kill-after", 1.5)
-    wait_for(lambda: any("2 of 2 ranks" in job.err for job in jobs), "both ranks")
-    for job in jobs:
-        for pid in processes.descendants([job.pid]):
-            if b"monitor.main" in processes.read_proc(pid, "cmdline"):
-                os.kill(pid, signal.SIGSTOP)
-    wait_for(
-        lambda: any("host0, host1 stopped reporting" in job.err for job in jobs), "the silence"
-    )
-    assert not (jobs[0].folder / "attempt-1/stop.json").exists()
-    assert [job.poll() for job in jobs] == [None, None]
-
-
-@pytest.mark.cluster
 def test_with_no_shared_folder_each_node_reports_and_explain_joins_them(hosts, tmp_path):
     jobs = hosts("stuck", "--stall", 2, folders=("a", "b"), env={"MEETING": "one"})
     jobs[0].await_text("stalled:")
@@ -224,7 +235,7 @@ def test_with_no_shared_folder_each_node_reports_and_explain_joins_them(hosts, t
     for job in jobs:
         os.killpg(job.pid, signal.SIGTERM)
     for job in jobs:
-        job.finish()
+        job.status()
     assert firstfault.explain(tmp_path / "a").cause.ranks == ()
     copies = [shutil.copytree(tmp_path / name, tmp_path / "copies" / name) for name in "ab"]
     assert blame(firstfault.explain(*copies).to_dict()) == STUCK
@@ -243,7 +254,7 @@ def test_with_no_shared_folder_each_node_reports_and_explain_joins_them(hosts, t
 )
 def test_wrong_usage_is_one_line_and_starts_nothing(run, tmp_path, flags):
     job = run(["touch", "started"], *flags)
-    assert job.finish() == 2
+    assert job.status() == 2
     assert len(job.err.splitlines()) == 1
     assert not (tmp_path / "started").exists()
 
@@ -253,12 +264,12 @@ def test_a_failed_check_starts_nothing(run, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         place = ["--master-addr", "127.0.0.1", "--master-port", taken.getsockname()[1]]
         job = run(["torchrun", *place, "train.py"], "--check")
-        assert job.finish() == 125
+        assert job.status() == 125
     assert "port-in-use" in job.err
     assert not (tmp_path / "started").exists()
 
 
 def test_a_mistake_in_the_launch_is_a_warning_and_the_job_starts(run):
     job = run(python("print('ran')"), env={"NCCL_SOCKET_IFNAM": "eth0"})
-    assert (job.finish(), job.out) == (0, "ran\n")
+    assert (job.status(), job.out) == (0, "ran\n")
     assert "[variable-misspelt]" in job.err

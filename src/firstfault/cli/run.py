@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
 
-from firstfault.cli.options import ANY_PATH, causes_option
+from firstfault.cli.options import ANY_PATH, causes_option, complete_launch
 from firstfault.cli.output import look, warn
 from firstfault.model.errors import InputError
 
@@ -20,7 +22,13 @@ _MOST_WARNINGS = 5
 
 # Whatever follows the command's first word is the command's, with or without `--`.
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
+@click.argument(
+    "words",
+    nargs=-1,
+    type=click.UNPROCESSED,
+    metavar="-- COMMAND...",
+    shell_complete=complete_launch,
+)
 @click.option(
     "--dir",
     "folder",
@@ -80,39 +88,41 @@ def command(
         from firstfault.catalogue.loader import load
 
         load(causes)  # a mistake in them is to show now, and not when the job has failed
-    if not check:
-        _warn_of_mistakes(words, causes)
-    elif not _passes_check(words):
+    if check and not _passes_check(words):
         return CHECK_FAILED
+    warnings: list[str] = []
+    if not check:
+        with contextlib.suppress(Exception):  # whatever goes wrong with advice, the job starts
+            warnings += _mistakes(words, causes)
 
     from firstfault.run.options import Options
     from firstfault.run.wrapper import run
 
     options = Options(
-        min(stall, kill_after or stall),
-        kill_after,
-        on_stall,
-        restarts,
-        tuple(map(str, causes)),
+        stall=min(stall, kill_after or stall),
+        kill_after=kill_after,
+        on_stall=on_stall,
+        restarts=restarts,
+        causes=tuple(map(str, causes)),
         **look(None, sys.stderr or sys.stdout),
     )
-    return run(words, folder, options)
+    return run(words, folder, options, warnings)
 
 
-def _warn_of_mistakes(words: tuple[str, ...], causes: tuple[Path, ...]) -> None:
+def _mistakes(words: tuple[str, ...], causes: tuple[Path, ...]) -> Iterator[str]:
     """Of the many wrappers that srun or mpirun starts, the first one speaks."""
     if any(os.environ.get(name, "0") != "0" for name in ("SLURM_PROCID", "OMPI_COMM_WORLD_RANK")):
         return
-    try:
-        from firstfault import api
+    from firstfault import api
 
-        # People do try two nodes on one machine.
-        found = api.lint(command=words, causes=causes, ignore=("master-address-wrong",)).findings
-    except Exception:  # whatever goes wrong with advice, the job starts
-        return
-    for finding in [each for each in found if each.severity != "note"][:_MOST_WARNINGS]:
+    # People do try two nodes on one machine.
+    found = api.lint(command=words, causes=causes, ignore=("master-address-wrong",)).findings
+    mistakes = [each for each in found if each.severity != "note"]
+    for finding in mistakes[:_MOST_WARNINGS]:
         fix = f" {finding.fixes[0]}" if finding.fixes else ""
-        warn(f"warning: {finding.title} [{finding.id}].{fix}")
+        yield f"warning: {finding.title} [{finding.id}].{fix}"
+    if len(mistakes) > _MOST_WARNINGS:
+        yield f"{len(mistakes) - _MOST_WARNINGS} more: `firstfault lint -- COMMAND` lists them"
 
 
 def _passes_check(words: tuple[str, ...]) -> bool:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 _RANK = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
 _LOCAL_RANK = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 _WORLD_SIZE = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-_CLAIM = "FIRSTFAULT_CLAIM"
+CLAIM = "FIRSTFAULT_CLAIM"
 _DEFAULTS = "FIRSTFAULT_DEFAULTS"
 _BUFFER_SIZE, _OLD_BUFFER_SIZE = "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"
 
@@ -50,11 +50,11 @@ def _fingerprint() -> str:
 
 def claim() -> None:
     """Let children know that the rank in their environment is ours, unless it is changed."""
-    os.environ[_CLAIM] = _fingerprint()
+    os.environ[CLAIM] = _fingerprint()
 
 
 def is_inherited() -> bool:
-    return os.environ.get(_CLAIM) == _fingerprint()
+    return os.environ.get(CLAIM) == _fingerprint()
 
 
 def setting() -> str | None:

@@ -15,8 +15,14 @@ import zlib
 from typing import Any
 
 LARGEST_MESSAGE = 1 << 20
-_MONITOR = "import sys; sys.path[0] = sys.argv[1]; import {0}.monitor.main as m; m.main()"
+# It forks first, so that the rank has no child of ours for its own `os.wait()` to find.
+_MONITOR = (
+    "import os, sys; os.fork() and os._exit(0); "
+    "sys.path[0] = sys.argv[1]; import {0}.monitor.main as m; m.main()"
+)
+_OF_THE_JOB = ("PYTHONPATH", "FIRSTFAULT_PROBE")  # the monitor is no process of the job
 _TRIES = 50
+_START_PATIENCE = 10.0
 
 
 def node_tag() -> int:
@@ -51,7 +57,6 @@ class Link:
         self.address = f"\0firstfault-{token}-{zlib.crc32(where.encode())}"
         self.connection: socket.socket | None = None
         self._sent: dict[str, Any] = {}
-        self._starter: Any = None
 
     def connect(self) -> None:
         for _ in range(_TRIES):
@@ -89,7 +94,7 @@ class Link:
                 return
             listener.listen(1024)
             code = _MONITOR.format(__package__)
-            self._starter = subprocess.Popen(
+            subprocess.call(
                 [sys.executable, "-S", "-B", "-c", code, self.archive, str(listener.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -97,7 +102,8 @@ class Link:
                 pass_fds=[listener.fileno()],
                 start_new_session=True,
                 cwd="/",
-                env={name: text for name, text in os.environ.items() if name != "PYTHONPATH"},
+                env={name: text for name, text in os.environ.items() if name not in _OF_THE_JOB},
+                timeout=_START_PATIENCE,
             )
 
     def send(self, state: dict[str, Any], *, patience: float = 0.0) -> None:
@@ -105,8 +111,6 @@ class Link:
         assert self.connection is not None
         sent = self._sent
         news = {key: value for key, value in state.items() if key not in sent or sent[key] != value}
-        if self._starter is not None and self._starter.poll() is not None:
-            self._starter = None  # it has left the monitor behind, as nobody's child
         try:
             try:
                 self._write({**news, "urgent": True} if patience else news)
@@ -128,8 +132,6 @@ class Link:
         self.connection.send(json.dumps(message).encode(), socket.MSG_NOSIGNAL)
 
     def close(self) -> None:
-        if self._starter is not None:
-            self._starter.returncode = 0  # or Popen warns that it still runs
         if self.connection is not None:
             self.connection.close()
         self.connection = None

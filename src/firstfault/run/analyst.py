@@ -30,7 +30,7 @@ class Analyst:
         self.heard = time.monotonic()
         self.done = True
         self.child: Child | None = None
-        with contextlib.suppress(OSError):
+        try:
             self.child = supervisor.spawn(
                 [sys.executable, "-c", _PROGRAM, *filter(None, sys.path)],
                 stdin=subprocess.PIPE,
@@ -41,6 +41,8 @@ class Analyst:
             )
             self.done = False
             threading.Thread(target=self._converse, args=(self.child, task), daemon=True).start()
+        except (OSError, RuntimeError):  # the job has left us no process, or no thread
+            self.done = True
 
     def _converse(self, child: Child, task: dict[str, Any]) -> None:
         assert child.stdin and child.stdout

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from firstfault import probe
+from firstfault.probe.environment import CLAIM
 
 PACKAGE = "_firstfault_probe"
 VARIABLE = "FIRSTFAULT_PROBE"
@@ -25,8 +26,9 @@ def pack() -> bytes:
 
 
 def with_probe(environment: Mapping[str, str], archive: Path) -> dict[str, str]:
-    path = str(archive.absolute())
+    # Python would take `..` out of it without looking at links.
+    path = str(archive.resolve() if ".." in archive.parts else archive.absolute())
     joined = os.pathsep.join(filter(None, [path, environment.get("PYTHONPATH")]))
     probed = {**environment, "PYTHONPATH": joined, VARIABLE: path}
-    probed.pop("FIRSTFAULT_CLAIM", None)  # left by the probe of an outer `run`
+    probed.pop(CLAIM, None)  # left by the probe of an outer `run`
     return probed

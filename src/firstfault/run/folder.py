@@ -9,9 +9,11 @@ import json
 import os
 import shutil
 import socket
+import stat
 import sys
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from firstfault.probe.monitor.files import (
     ALERTS,
@@ -26,8 +28,10 @@ from firstfault.probe.monitor.files import (
 )
 from firstfault.read.run_folder import layout
 from firstfault.run import bundle
-from firstfault.run.naming import JobName
 from firstfault.run.options import Options, Seat
+
+if TYPE_CHECKING:  # it loads the readers of launch commands, which the watcher does without
+    from firstfault.run.naming import JobName
 
 _ABANDONED = 60.0  # the leading wrapper writes every few seconds
 _OPENING_TIME = 3.0
@@ -55,25 +59,45 @@ def take_seat(root: Path, job: JobName, options: Options, previous: Seat | None 
     wrapper = file_name(socket.gethostname(), os.getpid())
     _prepare_root(root)
     number = previous.attempt + 1 if previous else _choose_attempt(root, job, wrapper)
+    # Jobs of an array may be given one folder, and an order to stop must reach only its own.
+    while not _open_attempt(layout.attempt_folder(root, number), job, options):
+        number += 1
     folder = layout.attempt_folder(root, number)
+    write_private(folder / layout.LOGS / layout.log_name(wrapper, 0), b"")
+    if layout.PROBE not in names_in(folder):
+        _write_once(folder / layout.PROBE, bundle.pack())
+    earlier = (*previous.earlier, previous.attempt) if previous else ()
+    return Seat(str(root), number, wrapper, earlier)
+
+
+def is_watched(folder: Path) -> bool:
+    """Whether an attempt is still under way, and not what an earlier launch left."""
+    names = names_in(folder)
+    if layout.VERDICT in names or STOP in names:
+        return False
+    return _age(folder / (layout.WATCH if layout.WATCH in names else LAUNCH)) < _ABANDONED
+
+
+def find_py_spy() -> str | None:
+    beside_us = str(Path(sys.executable).parent)
+    return shutil.which("py-spy") or shutil.which("py-spy", path=beside_us)
+
+
+def _open_attempt(folder: Path, job: JobName, options: Options) -> bool:
+    """False if another job has it."""
     folder.mkdir(0o700, exist_ok=True)
     # The job runs the code that it finds here.
     if os.geteuid() != 0 and folder.stat().st_uid not in (0, os.geteuid()):
         raise OSError(errno.EPERM, "it belongs to another user")
     for name in (NODES, ALERTS, layout.LOGS, layout.EXITS, layout.CLAIMS):
         (folder / name).mkdir(0o700, exist_ok=True)
-    write_private(folder / layout.LOGS / layout.log_name(wrapper, 0), b"")
-    present = names_in(folder)
-    if LAUNCH not in present:
+    if LAUNCH not in names_in(folder):
         _write_once(folder / LAUNCH, json.dumps(_launch(job, options)).encode() + b"\n")
-    if layout.PROBE not in present:
-        _write_once(folder / layout.PROBE, bundle.pack())
-    return Seat(str(root), number, wrapper, previous.restarts_done + 1 if previous else 0)
+    return _job_of(folder) in (job.key, None)
 
 
-def find_py_spy() -> str | None:
-    beside_us = str(Path(sys.executable).parent)
-    return shutil.which("py-spy") or shutil.which("py-spy", path=beside_us)
+def _job_of(folder: Path) -> object:
+    return (read_json(folder / LAUNCH) or {}).get("job")
 
 
 def _launch(job: JobName, options: Options) -> dict[str, object]:
@@ -90,11 +114,11 @@ def _launch(job: JobName, options: Options) -> dict[str, object]:
 
 def _prepare_root(root: Path) -> None:
     root.mkdir(0o700, parents=True, exist_ok=True)
-    names = names_in(root)
-    if not names:  # a folder that has other uses keeps its mode; what we put in it is private
-        with contextlib.suppress(OSError):
+    # A folder that has other uses, as /tmp or a home has, keeps its mode. Our files are private.
+    with contextlib.suppress(OSError):
+        if not any(root.iterdir()) and not root.stat().st_mode & stat.S_ISVTX:
             root.chmod(0o700)
-    if layout.MARKER not in names:
+    if layout.MARKER not in names_in(root):
         write_json(root / layout.MARKER, {"format": layout.FORMAT})
     elif (read_json(root / layout.MARKER) or {}).get("format", layout.FORMAT) != layout.FORMAT:
         raise OSError(errno.EEXIST, "it holds a run of another version of firstfault")
@@ -114,29 +138,25 @@ def _write_once(path: Path, data: bytes) -> None:
 
 
 def _choose_attempt(root: Path, job: JobName, wrapper: str) -> int:
+    """The last one of this job if its other wrappers are in it, or else a new one."""
     numbers = layout.attempt_numbers(names_in(root))
     if not numbers:
         return 1
-    folder = layout.attempt_folder(root, numbers[-1])
+    folders = {number: layout.attempt_folder(root, number) for number in reversed(numbers)}
     deadline = time.monotonic() + _OPENING_TIME
-    while LAUNCH not in names_in(folder) and time.monotonic() < deadline:
+    while layout.PROBE not in names_in(folders[numbers[-1]]) and time.monotonic() < deadline:
         time.sleep(0.05)
-    return numbers[-1] if _is_under_way(folder, job, wrapper) else numbers[-1] + 1
+    own = next((number for number, folder in folders.items() if _job_of(folder) == job.key), None)
+    return own if own and _may_join(folders[own], wrapper) else numbers[-1] + 1
 
 
-def _is_under_way(folder: Path, job: JobName, wrapper: str) -> bool:
-    """Whether this is our own job's launch, and not what an earlier one left."""
-    names = names_in(folder)
-    if (read_json(folder / LAUNCH) or {}).get("job") != job.key:
-        return False
+def _may_join(folder: Path, wrapper: str) -> bool:
     wrappers = layout.log_parts(names_in(folder / layout.LOGS)).keys()
     running = wrappers - layout.exits(names_in(folder / layout.EXITS)).keys()
-    if layout.VERDICT in names or STOP in names or not running or wrapper in wrappers:
+    if not running or wrapper in wrappers:
         return False
     here = [name for name in running if layout.host_of(name) == layout.host_of(wrapper)]
-    if not all(_is_alive(int(name.rpartition(".")[2])) for name in here):
-        return False
-    return _age(folder / (layout.WATCH if layout.WATCH in names else LAUNCH)) < _ABANDONED
+    return all(_is_alive(int(name.rpartition(".")[2])) for name in here) and is_watched(folder)
 
 
 def _is_alive(pid: int) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 KILLED_STATUS = 124
@@ -23,4 +24,8 @@ class Seat(NamedTuple):
     root: str
     attempt: int
     wrapper: str
-    restarts_done: int = 0
+    earlier: Sequence[int] = ()  # the attempts that this wrapper has restarted
+
+    @property
+    def restarts_done(self) -> int:
+        return len(self.earlier)

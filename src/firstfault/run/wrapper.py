@@ -23,17 +23,22 @@ from firstfault.run.relay.saver import Saver
 from firstfault.run.relay.streams import Channel, Console, fill_standard_streams, open_channels
 from firstfault.run.relay.supervisor import Child, Supervisor
 
-_LAST_OUTPUT = 0.5, 3.0  # for what the command's children still print; the second, after a failure
+_LAST_OUTPUT, _LAST_OUTPUT_OF_FAILURE = 0.5, 3.0  # for what the command's children still print
 _DISK_PATIENCE = 10.0
 _ANALYST_PATIENCE = 90.0
 _AFTER_SIGTERM = 8.0  # a scheduler's SIGKILL follows, in 30 s by Slurm's default
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127
 
 
-def run(command: Sequence[str], root: Path | None, options: Options) -> int:
-    """The command's exit status."""
+def run(
+    command: Sequence[str], root: Path | None, options: Options, warnings: Sequence[str]
+) -> int:
+    """The command's exit status. `warnings` are printed first, if standard error takes them."""
     fill_standard_streams()
-    return _Wrapper(command, options).run(root)
+    wrapper = _Wrapper(command, options)
+    for warning in warnings:
+        wrapper.warn(warning)
+    return wrapper.run(root)
 
 
 class _Wrapper:
@@ -98,7 +103,7 @@ class _Wrapper:
         finally:
             for channel in channels:
                 os.close(channel.inlet)
-        supervisor.on_resize = lambda: _resize(channels, job)
+        supervisor.on_resize = lambda: self._resize(channels)
         stopped_for = self._see_through(seat, job, saver)
         status = 128 - job.returncode if job.returncode < 0 else job.returncode
         self._drain(channels, saver, failed=status != 0)
@@ -107,7 +112,7 @@ class _Wrapper:
         again = bool(orders.get("restart")) and not supervisor.stops
         if again or (orders.get("stop") and not stopped_for):
             self._end_job()  # ranks that outlived their launcher would hold the GPUs and the port
-        killed = "stall" in (stopped_for, orders.get("stop"))
+        killed = layout.STALL in (stopped_for, orders.get("stop"))
         return KILLED_STATUS if killed else status, again and not supervisor.stops
 
     def _see_through(self, seat: Seat, job: Child, saver: Saver) -> str | None:
@@ -121,15 +126,14 @@ class _Wrapper:
         if job.returncode is not None:
             return None
         self._end_job()
-        if job.returncode is None:  # where there is no /proc to find it in
-            os.kill(job.pid, signal.SIGKILL)
+        self.supervisor.signal_job(signal.SIGKILL)  # where there is no /proc to find it in
         self.supervisor.wait(lambda: job.returncode is not None)
         return str(watcher.orders["stop"])
 
     def _end_job(self) -> None:
         def end() -> None:
             try:
-                processes.end_all(self._job_processes)
+                processes.end_all(self.supervisor.job_processes)
             finally:
                 ended.set()
                 self.supervisor.wake()
@@ -138,14 +142,17 @@ class _Wrapper:
         threading.Thread(target=end, daemon=True).start()
         self.supervisor.wait(ended.is_set)
 
-    def _job_processes(self) -> dict[int, processes.Stat]:
-        return processes.descendants([os.getpid()], spare=self.supervisor.helpers())
+    def _resize(self, channels: list[Channel]) -> None:
+        for channel in channels:
+            channel.resize()
+        # The terminal's own signal may have come before the new size.
+        self.supervisor.signal_job(signal.SIGWINCH)
 
     def _drain(self, channels: list[Channel], saver: Saver, *, failed: bool) -> None:
         def drained() -> bool:
             return all(channel.done for channel in channels)
 
-        if not self.supervisor.wait(drained, _LAST_OUTPUT[failed]):
+        if not self.supervisor.wait(drained, _LAST_OUTPUT_OF_FAILURE if failed else _LAST_OUTPUT):
             for channel in channels:
                 channel.leave()
             self._wait_unless_told(drained)  # for a slow reader, such as a pager
@@ -157,14 +164,14 @@ class _Wrapper:
 
     def _conclude(self, seat: Seat, status: int) -> dict[str, Any]:
         stops = self.supervisor.stops
-        judge = self._analyst(seat, "conclude", status=status, signal=stops[0] if stops else None)
+        analyst = self._analyst(seat, "conclude", status=status, signal=stops[0] if stops else None)
         self._wait_unless_told(
-            lambda: judge.done or time.monotonic() - judge.heard > _ANALYST_PATIENCE
+            lambda: analyst.done or time.monotonic() - analyst.heard > _ANALYST_PATIENCE
         )
-        judge.dismiss()
-        if status and not judge.orders.get("finished"):
+        analyst.dismiss()
+        if status and not analyst.orders.get("finished"):
             self.warn(f"no diagnosis was reached; try `firstfault explain {seat.root}`")
-        return judge.orders
+        return analyst.orders
 
     def _wait_unless_told(self, condition: Callable[[], bool]) -> None:
         """Ctrl-C ends the wait at once, and another signal soon."""
@@ -177,10 +184,3 @@ class _Wrapper:
     def _analyst(self, seat: Seat, task: str, **details: object) -> Analyst:
         brief = {"task": task, "seat": seat, "options": self.options._asdict(), **details}
         return Analyst(self.supervisor, self.console, brief)
-
-
-def _resize(channels: list[Channel], job: Child) -> None:
-    for channel in channels:
-        channel.resize()
-    if job.returncode is None:  # the terminal's own signal may have come before the new size
-        os.kill(job.pid, signal.SIGWINCH)

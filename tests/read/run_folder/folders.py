@@ -81,7 +81,7 @@ def host_name(index):
     return f"gpu-{index:04}"
 
 
-def node_document(index, ranks, size, **more):
+def node_document(index, ranks, size, /, **more):
     return {
         "host": host_name(index),
         "beat": 1,

@@ -156,6 +156,15 @@ def test_a_failed_rank_counts_when_the_job_script_hides_the_status(tmp_path):
     assert firstfault.explain(write_folder(tmp_path, [ranks], status=0)).outcome == "failed"
 
 
+@pytest.mark.parametrize(("launcher_failed", "outcome"), [(True, "failed"), (False, "no-failure")])
+def test_a_signal_under_status_0_counts_if_the_launcher_failed(tmp_path, launcher_failed, outcome):
+    ranks = [rank(0, "saves", 0, ending=ended(100.0, -9)), rank(1, still=0, ending=ended(101, -15))]
+    root = write_folder(
+        tmp_path, [ranks], status=0, extra={0: {"launcher_failed": launcher_failed}}
+    )
+    assert firstfault.explain(root).outcome == outcome
+
+
 @pytest.mark.parametrize(("waits", "is_named"), [(60, True), (4, False)])
 def test_one_long_wait_makes_no_straggler(tmp_path, waits, is_named):
     ranks = [

@@ -139,6 +139,7 @@ CASES = {
     "before init, in a log": Case("rank-never-reached-init", (1,), "likely", "absent-by-silence", gloo([0, 2, 3], calling("init_process_group")), silent=(1,)),
     "all in init": Case("init-never-finished", (), "unknown", "all-inside", [], seen(range(4), "joining")),
     "two stacks": Case(ABSENT, (0,), "likely", "absent-by-snapshot", [], seen([0], frames=SAVING) + seen([1], frames=calling("barrier")), size=2),
+    "all idle": Case("all-ranks-idle", (), "unknown", "nothing-at-work", [], seen([0, 1], "idle", SAVING)),
     "odd stack": Case("odd-stack", (0,), "likely", "odd-stack-out", [], seen([0], frames=SAVING) + seen([1, 2, 3], frames=stack("log_loss", 52))),
 }
 # fmt: on

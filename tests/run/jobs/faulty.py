@@ -110,7 +110,7 @@ def train(rank, size):
                 break
             inject(tensor)
         if step == FAULTY_STEP and FAULT == "all-silent":
-            time.sleep(4.5)
+            time.sleep(3.5)
         if FAULT == "checkpoints" and step in (2, 6) and rank == CULPRIT:
             evaluate() if step == 2 else time.sleep(2.8)
         if FAULT == "straggler":

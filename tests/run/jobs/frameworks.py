@@ -45,15 +45,6 @@ def fsdp():
     plain(lambda model: fully_shard(model, mesh=init_device_mesh("cpu", (2,))))
 
 
-def accelerate():
-    from accelerate import Accelerator
-
-    accelerator = Accelerator(cpu=True)
-    model = torch.nn.Linear(4, 4)
-    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
-    loop(model, optimizer, accelerator.backward)
-
-
 def deepspeed():
     import deepspeed
 

@@ -21,6 +21,17 @@ def refresh_cache():
     libc.pthread_mutex_lock(mutex)
 
 
+def take_lock():
+    """Every rank waits here, for a file that "all-wait-for-work" makes in the end."""
+    if FAULT == "all-wait-for-work" and os.environ["RANK"] == str(CULPRIT):
+        code = (
+            "import time\nend = time.time() + 4\nwhile time.time() < end: pass\nopen('free', 'w')"
+        )
+        subprocess.run([sys.executable, "-c", code], check=True)
+    while not Path("free").exists():
+        time.sleep(0.1)
+
+
 def is_first_time():
     first = not Path("struck").exists()
     Path("struck").touch()
@@ -48,9 +59,11 @@ def train():
     rank = int(os.environ["RANK"])
     dist.init_process_group("nccl")
     for step in range(6):
-        time.sleep(0.2)
+        time.sleep(0.2 if step < 3 else 0)  # long enough for a heartbeat
         if step == 3 and rank == CULPRIT:
             inject()
+        if step == 3 and FAULT.startswith("all-"):
+            take_lock()
         dist.all_reduce()
         dist.synchronize()
         print(f"step {step}", flush=True)
@@ -61,6 +74,8 @@ def train():
 
 
 def launch(ranks):
+    import torch  # noqa: F401  (as torchrun does, which brings the probe in)
+
     children = [
         subprocess.Popen([sys.executable, *sys.argv], env={**os.environ, "RANK": rank})
         for rank in ranks

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from ..link import LARGEST_MESSAGE, peer
 from . import processes
+from .activity import Activity
 from .files import LAUNCH, read_json
 from .node import Node
 from .orders import Orders
@@ -30,13 +31,15 @@ _FIRST_CALLER_PATIENCE = 5.0
 
 
 class Monitor:
-    def __init__(self, folder: Path, listener: socket.socket) -> None:
+    def __init__(self, archive: str, listener: socket.socket) -> None:
+        folder = Path(archive).parent
         launch = read_json(folder / LAUNCH) or {}
         self.stall = float(launch["stall"])
         self.spy = launch["py_spy"] and (shutil.which(launch["py_spy"]) or shutil.which("py-spy"))
         self.node = Node()
         self.publisher = Publisher(folder, self.node, self.stall, launch["kill_after"])
         self.orders = Orders(folder, self.node, self.publisher)
+        self.activity = Activity(archive, self.publisher.interval) if launch["kill_after"] else None
         self.listener = listener
         self.selector = selectors.DefaultSelector()
         self.selector.register(listener, selectors.EVENT_READ)
@@ -58,12 +61,7 @@ class Monitor:
             now = time.monotonic()
             if now - ticked < _TICK * 0.9:
                 continue
-            lost = any(each.failed for each in self.node.subjects)
-            for subject in self.node.subjects:
-                if subject not in self.leaving:
-                    subject.tick(
-                        min(now - ticked, _LONGEST_TICK), self.spy, 0 if lost else self.stall - 1
-                    )
+            self._tick(min(now - ticked, _LONGEST_TICK))
             ticked = now
             if now - counted >= _OOM_PERIOD:
                 counted = now
@@ -72,6 +70,16 @@ class Monitor:
             self.orders.look()
         self.publisher.update(closing=True)
         self.listener.close()
+
+    def _tick(self, seconds: float) -> None:
+        # Once a rank has failed, the launcher soon ends the others: their stacks cannot wait.
+        is_lost = any(each.failed for each in self.node.ranks())
+        for subject in self.node.subjects:
+            if subject not in self.leaving:
+                subject.tick(seconds, self.spy, signal_after=0 if is_lost else self.stall - 1)
+        if self.activity:
+            self.activity.tick(seconds, self.node.subjects)
+            self.node.idle = self.activity.idle
 
     def _is_needed(self, started: float) -> bool:
         if not self.node.subjects:
@@ -146,10 +154,6 @@ class Monitor:
 
 
 def main() -> None:
-    if os.fork():
-        os._exit(0)
-    # A scheduler signals every process of the job, and we are to see how the ranks take it.
-    for name in ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGXCPU"):
-        signal.signal(getattr(signal, name), signal.SIG_IGN)
+    processes.outlast_the_jobs_signals()  # we are to see how the ranks take them
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    Monitor(Path(sys.argv[1]).parent, socket.socket(fileno=int(sys.argv[2]))).run()
+    Monitor(sys.argv[1], socket.socket(fileno=int(sys.argv[2]))).run()

@@ -17,6 +17,7 @@ class Node:
     def __init__(self) -> None:
         self.subjects: list[Subject] = []  # the oldest first
         self.oom_kills: list[dict[str, Any]] = []
+        self.idle = 0.0  # seconds for which nothing of the job has worked here, if that is watched
         self._oom_counts: dict[Path, int] = {}
 
     def add(self, subject: Subject) -> None:
@@ -100,6 +101,10 @@ class Node:
             "others": [entry(subject) for subject in others[-4:]],
             **{name: [value for _, value in known.values()] for name, known in tables.items()},
             "oom_kills": self.oom_kills,
+            "idle": round(self.idle, 2),
+            "launcher_failed": any(
+                each.role == "launcher" and each.failed for each in self.subjects
+            ),
             "uses_nccl": any(each.get("nccl") for each in said),
             "versions": next((each["versions"] for each in said if "versions" in each), {}),
             "setting": next((each["setting"] for each in said if each.get("setting")), None),

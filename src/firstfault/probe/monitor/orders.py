@@ -42,9 +42,8 @@ class Orders:
                 threading.Thread(target=self._ask_ras, daemon=True).start()
 
     def _end_job(self) -> None:
-        family = (
-            self._family()
-        )  # now, while workers still have the parents that show whose they are
+        # Now, while workers still have the parents that show whose they are.
+        family = self._family()
         size = max((each.said.get("world_size") or 0 for each in self.node.ranks()), default=0)
         deadline = time.monotonic() + _HEAD_START + size * _LAG_PER_RANK
         while time.monotonic() < deadline and processes.alive(family):

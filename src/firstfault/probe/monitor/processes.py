@@ -20,6 +20,7 @@ class Stat(NamedTuple):
     parent: int
     started: int  # with the pid, it names one process for good
     wait_status: int
+    cpu: float  # seconds, with those of the children that it has reaped
 
     @property
     def dead(self) -> bool:
@@ -42,7 +43,8 @@ def stat(pid: int) -> Stat | None:
     fields = read_proc(pid, "stat").rpartition(b")")[2].split()
     if len(fields) < 50:
         return None
-    return Stat(fields[0].decode(), int(fields[1]), int(fields[19]), int(fields[49]))
+    cpu = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+    return Stat(fields[0].decode(), int(fields[1]), int(fields[19]), int(fields[49]), cpu)
 
 
 def all_processes() -> dict[int, Stat]:
@@ -100,6 +102,12 @@ def exit_code(pid: int, pidfd: int | None) -> int | None:
     if status is None:
         return None
     return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+
+
+def outlast_the_jobs_signals() -> None:
+    """A scheduler signals every process of a job. Children would inherit SIG_IGN."""
+    for name in ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "XCPU"):
+        signal.signal(getattr(signal, f"SIG{name}"), lambda *_: None)
 
 
 def end_all(find: Callable[[], dict[int, Stat]]) -> None:

@@ -47,7 +47,7 @@ class Publisher:
     def _headlines(self) -> object:
         """What is worth a write of its own."""
         limits = (self.stall, self.kill_after or self.stall)
-        return len(self.node.oom_kills), [
+        subjects = [
             (
                 (each.pid, each.role, each.condition, each.active, each.ending is None),
                 [each.waited >= limit for limit in limits],
@@ -56,6 +56,7 @@ class Publisher:
             )
             for each in self.node.subjects
         ]
+        return subjects, len(self.node.oom_kills), self.node.idle > 0
 
     def _period(self) -> float:
         ranks = [each for each in self.node.ranks() if each.active]

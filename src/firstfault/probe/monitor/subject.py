@@ -27,7 +27,11 @@ class Subject:
         self.oom_counter = memory.oom_counter(pid)
         self.said: dict[str, Any] = {}
         self.placed = False  # its claim to a rank has been weighed against the others'
-        self.still = self.silent = 0.0
+        self.still = 0.0  # seconds since it last made progress
+        self.silent = 0.0  # since it was last heard from
+        self.rested = 0.0  # since it last made progress or went to another line
+        self._resting_stack: object = None
+        self._has_strayed = False
         self.stopped = self._has_moved = False
         self.ending: dict[str, Any] | None = None
         self.pace = dict.fromkeys(("samples", "waits", "distinct_waits", "unseen"), 0)
@@ -56,6 +60,7 @@ class Subject:
         if "progress" in news and self.active:
             self.still, self._has_moved = 0.0, True
         self.said.update(news)
+        self._follow(has_progressed="progress" in news)
         self.silent, self.stopped, self._outside = 0.0, False, []
         self._next_spy, self._signalled = _SILENT, False
         if self.active and "error" in news:
@@ -64,6 +69,13 @@ class Subject:
             self._final = self._scene()
         if news.get("orderly"):
             self._goodbye = time.time()
+
+    def _follow(self, *, has_progressed: bool) -> None:
+        """A loop that polls for a lock is caught on another line now and then, but not twice."""
+        stack = self.said.get("stack")
+        if has_progressed or (self._has_strayed and stack != self._resting_stack):
+            self.rested, self._resting_stack = 0.0, stack
+        self._has_strayed = stack != self._resting_stack
 
     def _count(self, news: dict[str, Any]) -> None:
         now, pace = {**self.said, **news}, self.pace
@@ -81,6 +93,7 @@ class Subject:
 
     def tick(self, seconds: float, spy: str | None, signal_after: float) -> None:
         """Let time pass, and get the stack of one that has fallen silent."""
+        self.rested += seconds
         if not self.active:
             return
         self.silent += seconds

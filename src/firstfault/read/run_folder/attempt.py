@@ -12,10 +12,9 @@ from typing import Any
 from firstfault.model.report import Skipped
 from firstfault.probe.monitor.files import LAUNCH, NODES, STOP, names_in, read_json
 from firstfault.read.run_folder import layout
-from firstfault.read.run_folder.layout import Exit
+from firstfault.read.run_folder.layout import RESTART, STALL, Exit
 from firstfault.read.run_folder.state import Member, NodeState, parse_node
 
-STALL, RESTART = "stall", "restart"  # why `run` ended a job
 _DEFAULT_STALL = 60.0
 
 
@@ -27,6 +26,7 @@ class AttemptState:
     nodes: dict[str, NodeState] = field(default_factory=dict)
     documents: dict[str, Mapping[str, Any]] = field(default_factory=dict)  # as the nodes wrote them
     silent: set[str] = field(default_factory=set)  # nodes whose files have stopped changing
+    idle_for: float = 0.0  # set once nothing in the whole job has worked for --kill-after seconds
     logs: dict[str, list[Path]] = field(default_factory=dict)  # by wrapper
     exits: dict[str, Exit] = field(default_factory=dict)
     stopped_for: str | None = None
@@ -66,6 +66,15 @@ class AttemptState:
         return [each for each in (*self.ranks, *self.launchers) if each.node not in self.silent]
 
     @property
+    def longest_wait(self) -> float:
+        """Ranks that have ended count with the wait that they were in."""
+        return max((each.waited for each in self.heard()), default=0.0)
+
+    @property
+    def has_all_ranks(self) -> bool:
+        return self.world_size is not None and len(self.ranks) >= self.world_size
+
+    @property
     def all_exited(self) -> bool:
         return bool(self.exits) and self.exits.keys() >= self.logs.keys()
 
@@ -96,7 +105,8 @@ def _add(state: AttemptState, folder: Path) -> None:
         name.removesuffix(".json"): read_json(folder / NODES / name)
         for name in names_in(folder / NODES)
     }
-    silent = _mapping((frozen or optional(layout.WATCH)).get("silent"))
+    watched = frozen or optional(layout.WATCH)  # what only a wrapper that looks again can tell
+    silent = _mapping(watched.get("silent"))
     for name, document in documents.items():
         file = os.path.join(folder, NODES, f"{name}.json")  # noqa: PTH118
         node = parse_node(name, file, document)
@@ -107,6 +117,9 @@ def _add(state: AttemptState, folder: Path) -> None:
             state.silent.discard(name)
             if silent.get(name) == node.beat:
                 state.silent.add(name)
+    is_idle = any(node.idle and not node.closed for node in state.nodes.values())
+    if is_idle and isinstance(watched.get("idle"), int | float):
+        state.idle_for = watched["idle"]
     for wrapper, parts in layout.log_parts(names_in(folder / layout.LOGS)).items():
         state.logs[wrapper] = [folder / layout.LOGS / layout.log_name(wrapper, n) for n in parts]
         if len(parts) <= parts[-1]:

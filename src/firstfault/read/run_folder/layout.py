@@ -18,6 +18,7 @@ VERDICT = "verdict.json"
 BEFORE_STOP = "before-stop.json"
 PROBE = "probe.zip"
 LOGS, EXITS, CLAIMS = "logs", "exits", "claims"
+STALL, RESTART = "stall", "restart"  # why `run` ended a job
 
 
 class Exit(NamedTuple):

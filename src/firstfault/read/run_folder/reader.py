@@ -12,9 +12,9 @@ from firstfault.model.facts import Observations, Process, Record, Watch
 from firstfault.model.report import Attempt, Outcome, Skipped
 from firstfault.probe.monitor.files import RAS_REPORT, names_in, read_json
 from firstfault.read.run_folder import layout, notes
-from firstfault.read.run_folder.attempt import STALL, AttemptState, load_attempt
+from firstfault.read.run_folder.attempt import AttemptState, load_attempt
 from firstfault.read.run_folder.fates import Fates
-from firstfault.read.run_folder.waits import ended_in_a_wait, longest_wait, observe_waits
+from firstfault.read.run_folder.waits import ended_in_a_wait, observe_idleness, observe_waits
 
 _MOST_WRAPPERS_READ = 32
 
@@ -70,7 +70,7 @@ def observe(state: AttemptState) -> Observations:
         fates = Fates(state)
         found.records += fates.records()
         if watch.stalled_for is not None or ended_in_a_wait(state):
-            found.add(observe_waits(state, fates))
+            found.add(observe_idleness(state) if state.idle_for else observe_waits(state, fates))
             found.records += _rendezvous(state)
             found.notes += notes.handled_exceptions(state)
             _add_ras(state, found)
@@ -82,12 +82,23 @@ def observe(state: AttemptState) -> Observations:
 def _watch(state: AttemptState) -> Watch:
     status = max((end.status for end in state.exits.values()), default=0)
     ended = state.all_exited or bool(status or state.stopped_for)
-    # A job script may go on after its launcher has failed, and end with status 0.
-    if ended and not status and any(each.proved and each.error for each in state.ranks):
+    if ended and not status and _hides_a_failure(state):
         status = 1
-    killed, waited = state.stopped_for == STALL, longest_wait(state)
+    killed, waited = state.stopped_for == layout.STALL, state.idle_for or state.longest_wait
     stalled = waited >= state.stall and (not ended or status != 0 or killed)
     return Watch(ended, status if ended else None, waited if stalled else None, killed)
+
+
+def _hides_a_failure(state: AttemptState) -> bool:
+    """`torchrun ... | tee log`, or a script that goes on after its launcher, ends with status 0.
+
+    A signal alone proves nothing: some programs end their ranks that way when the work is done.
+    """
+    return any(
+        each.error or state.nodes[each.node].launcher_failed
+        for each in state.ranks
+        if each.proved and (each.error or each.ending)
+    )
 
 
 def _rendezvous(state: AttemptState) -> list[Record]:

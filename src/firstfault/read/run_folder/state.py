@@ -91,6 +91,12 @@ class Member(NamedTuple):
         return not (self.error or self.ending)
 
     @property
+    def is_leaving(self) -> bool:
+        """Its script has ended without an exception, and its exit has not been seen."""
+        ending = self.ending
+        return not self.error and ending is not None and ending.orderly and ending.code is None
+
+    @property
     def failed_at(self) -> float | None:
         if self.error:
             return self.error.time
@@ -122,6 +128,8 @@ class NodeState(NamedTuple):
     launchers: tuple[Member, ...]  # those that wait in the rendezvous
     others: tuple[Member, ...]  # those that failed without being either
     oom_kills: tuple[OomKill, ...]
+    idle: float  # seconds for which nothing of the job has worked there
+    launcher_failed: bool
     uses_nccl: bool
     versions: Mapping[str, str]
     setting: str | None
@@ -158,6 +166,9 @@ class _NodeParser:
                 OomKill(str(kill["counter"]), int(kill["count"]), self._time(kill))
                 for kill in document["oom_kills"]
             ),
+            # The first release wrote neither of these two.
+            idle=_real(document.get("idle", 0.0)),
+            launcher_failed=bool(document.get("launcher_failed")),
             uses_nccl=bool(document["uses_nccl"]),
             versions={str(key): str(text) for key, text in document["versions"].items()},
             setting=_word(document["setting"]),

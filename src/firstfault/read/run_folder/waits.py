@@ -19,10 +19,6 @@ _CONDITIONS = {
 }
 
 
-def longest_wait(state: AttemptState) -> float:
-    return max((each.waited for each in state.heard()), default=0.0)
-
-
 def ended_in_a_wait(state: AttemptState) -> bool:
     """Any job that is cancelled has ranks in a collective, which then says nothing."""
     return any(
@@ -47,6 +43,22 @@ def observe_waits(state: AttemptState, fates: Fates) -> Observations:
             found.snapshots.append(_present(member, places[id(scene.stack)]))
             found.positions += _positions(member, found.snapshots[-1])
     return found
+
+
+def observe_idleness(state: AttemptState) -> Observations:
+    """Nobody waits for anybody, so there are no positions to compare."""
+    return Observations(snapshots=[_idle(member) for member in state.ranks])
+
+
+def _idle(member: Member) -> Snapshot:
+    if member.is_leaving:
+        return _snapshot(member, "idle", "was last heard from as it began to exit", ())
+    if not member.active:
+        return _exited(member)
+    place = _place(member.scene.stack)
+    return _snapshot(
+        member, "idle", "does no work" + (place and f", in {place}"), member.scene.stack
+    )
 
 
 def _positions(member: Member, snapshot: Snapshot) -> Iterator[Position]:

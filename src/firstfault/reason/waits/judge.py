@@ -43,7 +43,7 @@ def judge_waits(
     ranks: Collection[int],
     silent: Collection[int],
 ) -> Standoff | None:
-    """None when nobody waits.
+    """None when nobody waits or is idle.
 
     `ranks` is every rank known to exist. `silent` are those whose report would be in the input
     if they had waited too, and is not. Any other rank without a report proves nothing.
@@ -54,7 +54,7 @@ def judge_waits(
     if verdict is None:
         return None
     blamed = set(verdict.blamed)
-    places = {innermost_user_frame(scene.frames(rank)) for rank in blamed}
+    places = {innermost_user_frame(scene.frames(rank)) for rank in blamed or _idle(scene)}
     return Standoff(
         kind=verdict.kind,
         ranks=tuple(sorted(rank for rank in blamed if rank >= 0)),
@@ -82,6 +82,7 @@ def _advice(scene: Scene, blamed: Collection[int]) -> dict[str, str]:
 def _verdicts(scene: Scene, blockages: Sequence[Blockage]) -> Iterator[Verdict | None]:
     if not blockages:
         yield _odd_stack(scene)
+        yield _all_idle(scene)
         return
     chains = Chains(scene, blockages)
 
@@ -126,6 +127,25 @@ def _odd_stack(scene: Scene) -> Verdict | None:
     evidence = [scene.snapshots[min(ranks)].evidence for ranks in (odd, most)]
     inference = Inference("odd-stack-out", sentence(text))
     return Verdict(kinds.ODD_STACK, odd, "likely", [inference], values, evidence)
+
+
+def _idle(scene: Scene) -> list[int]:
+    return [rank for rank in scene.snapshots if scene.condition(rank) == "idle"]
+
+
+def _all_idle(scene: Scene) -> Verdict | None:
+    """An observer calls ranks idle only when it saw nothing of the job at work."""
+    idle = _idle(scene)
+    if not idle:
+        return None
+    camps: dict[str | None, list[int]] = defaultdict(list)
+    for rank in idle:
+        camps[place(scene.frames(rank))].append(rank)
+    values = {"place": next(iter(camps)) if len(camps) == 1 else None}
+    evidence = [scene.snapshots[min(ranks)].evidence for _, ranks in largest_first(camps)]
+    text = f"{scene.name(idle)} waited in no collective, and did no work"
+    inference = Inference("nothing-at-work", sentence(text))
+    return Verdict(kinds.ALL_RANKS_IDLE, (), "unknown", [inference], values, evidence)
 
 
 def _nobody_to_blame(scene: Scene, ends: Sequence[Blockage]) -> Verdict:

@@ -2,75 +2,61 @@
 
 from __future__ import annotations
 
-import socket
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from firstfault.model.errors import InputError
-from firstfault.model.facts import Observations, Process, Snapshot, Watch
+from firstfault.model.facts import Condition, Observations, Process, Snapshot, Watch
 from firstfault.model.report import Skipped
-from firstfault.probe.monitor import processes
-from firstfault.read.dumps.stacks import read_stacks
+from firstfault.probe.monitor import activity, processes
+from firstfault.reason.waits.operations import may_wait, place
 from firstfault.run.folder import find_py_spy
+from firstfault.run.live import numbering, spy
 from firstfault.run.live.discovery import Candidate, find_job
 
 _SAMPLES, _GAP = 6, 0.5
-_PATIENCE = 20.0
-_TRIES = 3  # a read without pausing the process can catch a stack while it changes
 
 
-class _UnreadableError(Exception):
-    """With py-spy's own words."""
+class _Watched(NamedTuple):
+    latest: dict[int, Snapshot]  # by pid
+    standing: list[Snapshot]  # those that never moved
+    has_worked: bool  # some process of the job computed, read or wrote
+    seconds: float
 
 
 def observe(pid: int | None) -> Observations:
     job = find_job(pid)
-    spy = find_py_spy()
-    if spy is None:
+    program = find_py_spy()
+    if program is None:
         raise InputError("--live needs py-spy: pip install py-spy")
     skipped: list[Skipped] = []
-    first = _first_look(spy, job, skipped)
+    first = _first_look(program, job, skipped)
     ranks = [each for each in job if each.pid in first]
-    switches = {each.pid: _gloo_activity(each.pid) for each in ranks}
-    started, latest, moved = time.monotonic(), dict(first), set()
-    with ThreadPoolExecutor(8) as pool:
-        for _ in range(_SAMPLES):
-            time.sleep(_GAP)
-            for each, seen in zip(ranks, pool.map(lambda c: _again(spy, c), ranks), strict=True):
-                if seen is None or seen.frames != first[each.pid].frames:
-                    moved.add(each.pid)
-                latest[each.pid] = seen or latest[each.pid]
-    moved |= {each.pid for each in ranks if _gloo_activity(each.pid) != switches[each.pid]}
-    seconds = time.monotonic() - started
-    snapshots = [_identified(latest[each.pid], each, ranks) for each in ranks]
-    standing = [each for each in snapshots if each.process.pid not in moved]
-    is_stuck = 2 * len(standing) > len(snapshots) or any(map(_is_in_collective, standing))
-    size = max((each.identity[2] or 0 for each in ranks), default=0) or None
+    who = numbering.identify(program, ranks, first)
+    watched = _watch(program, job, first)
+    has_waiter = any(may_wait(each.frames) for each in watched.standing)
+    is_stuck = has_waiter or 2 * len(watched.standing) > len(ranks)
+    is_idle = len(watched.standing) == len(ranks) and not (has_waiter or watched.has_worked)
+    snapshots = [_described(each, who[pid], is_idle) for pid, each in watched.latest.items()]
+    size = max((each.identity[2] or 0 for each in ranks), default=0)
+    notes = [_caveat(watched, is_stuck, is_explained=has_waiter or is_idle)]
+    if len(ranks) < size:
+        notes.append(
+            f"{len(ranks)} of {size} ranks are on this node; run this on the other nodes too."
+        )
     return Observations(
         snapshots=snapshots if is_stuck else [],
-        processes=[each.process for each in snapshots],
-        world_size=size,
-        watch=Watch(ended=False, stalled_for=seconds if is_stuck else None),
-        notes=list(_notes(len(ranks), size, seconds, is_stuck)),
+        processes=list(who.values()),
+        world_size=size if size >= len(ranks) else None,
+        watch=Watch(ended=False, stalled_for=watched.seconds if is_stuck else None),
+        notes=notes,
         skipped=skipped,
     )
 
 
-def _notes(count: int, size: int | None, seconds: float, is_stuck: bool) -> list[str]:
-    notes = [f"This node's ranks kept moving during {seconds:.0f} s of watching."]
-    if is_stuck:
-        notes = [
-            f"This rests on {seconds:.0f} s of stacks, in which a slow rank looks like a stuck "
-            "one: look again to be sure."
-        ]
-    if size and count < size:
-        notes.append(f"{count} of {size} ranks are on this node; run this on the other nodes too.")
-    return notes
-
-
-def _first_look(spy: str, job: list[Candidate], skipped: list[Skipped]) -> dict[int, Snapshot]:
+def _first_look(program: str, job: list[Candidate], skipped: list[Skipped]) -> dict[int, Snapshot]:
     """The processes whose stacks are those of ranks."""
     by_pid, found, problems = {each.pid: each for each in job}, {}, []
     for each in job:
@@ -78,13 +64,13 @@ def _first_look(spy: str, job: list[Candidate], skipped: list[Skipped]) -> dict[
         if any(parent.identity == each.identity for parent in parents):
             continue  # a rank's own worker
         try:
-            if snapshot := _dump(spy, each.pid):
+            if snapshot := spy.snapshot_of(program, each.pid):
                 found[each.pid] = snapshot
-        except _UnreadableError as error:
+        except spy.UnreadableError as error:
             problems.append(str(error))
             skipped.append(Skipped(f"process {each.pid}", str(error)))
     if not found and problems:
-        raise InputError(_advice(problems[0]))
+        raise InputError(spy.advice(problems[0]))
     if not found:
         raise InputError(
             f"process {job[0].pid} has started no rank: it may still wait for the other nodes, "
@@ -93,36 +79,27 @@ def _first_look(spy: str, job: list[Candidate], skipped: list[Skipped]) -> dict[
     return found
 
 
-def _dump(spy: str, pid: int) -> Snapshot | None:
-    """None for a launcher or a worker."""
-    command = [spy, "dump", "--nonblocking", "--json", "--pid", str(pid)]
-    problem = ""
-    for _ in range(_TRIES):
+def _watch(program: str, job: list[Candidate], first: dict[int, Snapshot]) -> _Watched:
+    def look(pid: int) -> Snapshot | None:
         try:
-            done = subprocess.run(command, capture_output=True, timeout=_PATIENCE, check=False)
-        except (OSError, subprocess.TimeoutExpired) as error:
-            raise _UnreadableError(str(error)) from None
-        if done.returncode == 0:
-            return next(iter(read_stacks(f"pid {pid}", done.stdout.decode(errors="replace"))), None)
-        problem = " ".join((done.stderr or done.stdout).decode(errors="replace").split())[:200]
-    raise _UnreadableError(problem)
+            return spy.snapshot_of(program, pid)
+        except spy.UnreadableError:
+            return None
 
-
-def _again(spy: str, candidate: Candidate) -> Snapshot | None:
-    try:
-        return _dump(spy, candidate.pid)
-    except _UnreadableError:
-        return None
-
-
-def _advice(problem: str) -> str:
-    if "ermission" not in problem and "not permitted" not in problem:
-        return f"py-spy cannot read the job's processes: {problem}"
-    if Path("/.dockerenv").exists() or Path("/var/run/secrets/kubernetes.io").exists():
-        cure = "give the container the capability SYS_PTRACE (docker: --cap-add SYS_PTRACE)"
-    else:
-        cure = 'use `sudo env "PATH=$PATH" firstfault explain --live`'
-    return f"ptrace is refused: {cure}; a job started with `firstfault run` needs no privilege"
+    family = [each.pid for each in job]
+    switches, before = {pid: _gloo_activity(pid) for pid in first}, activity.usage_under(family)
+    started, latest, moved = time.monotonic(), dict(first), set()
+    with ThreadPoolExecutor(8) as pool:
+        for _ in range(_SAMPLES):
+            time.sleep(_GAP)
+            for pid, seen in zip(first, pool.map(look, first), strict=True):
+                if seen is None or seen.frames != first[pid].frames:
+                    moved.add(pid)
+                latest[pid] = seen or latest[pid]
+    moved |= {pid for pid in first if _gloo_activity(pid) != switches[pid]}
+    seconds = time.monotonic() - started
+    has_worked = activity.has_worked(before, activity.usage_under(family), seconds)
+    return _Watched(latest, [first[pid] for pid in first if pid not in moved], has_worked, seconds)
 
 
 def _gloo_activity(pid: int) -> list[bytes]:
@@ -135,20 +112,27 @@ def _gloo_activity(pid: int) -> list[bytes]:
     return counts
 
 
-def _identified(snapshot: Snapshot, candidate: Candidate, ranks: list[Candidate]) -> Snapshot:
-    rank, local_rank, _ = candidate.identity
-    # Lightning's first process starts the others, and is given no rank itself.
-    children = [each.identity[:2] for each in ranks if each.ancestors[:1] == [candidate.pid]]
-    if rank is None and (1, 1) in children:
-        rank = local_rank = 0
-    status = processes.stat(candidate.pid)
+def _described(snapshot: Snapshot, process: Process, is_idle: bool) -> Snapshot:
+    status = processes.stat(process.pid or 0)
+    condition: Condition = "idle" if is_idle else snapshot.condition
     return snapshot._replace(
-        process=Process(rank, socket.gethostname(), candidate.pid, local_rank),
-        condition="stopped" if status and status.stopped else snapshot.condition,
-        evidence=snapshot.evidence._replace(rank=rank),
+        process=process,
+        condition="stopped" if status and status.stopped else condition,
+        evidence=snapshot.evidence._replace(rank=process.rank),
     )
 
 
-def _is_in_collective(snapshot: Snapshot) -> bool:
-    waits = ("distributed_c10d.py", "torch/autograd/graph.py")
-    return any(frame.file.endswith(waits) for frame in snapshot.frames)
+def _caveat(watched: _Watched, is_stuck: bool, *, is_explained: bool) -> str:
+    seconds = f"{watched.seconds:.0f} s"
+    if not is_stuck:
+        return f"This node's ranks kept moving during {seconds} of watching."
+    places = {place(each.frames) for each in watched.latest.values()}
+    if len(places) == 1 and not is_explained:
+        return (
+            f"Every rank here stayed in {places.pop()} for {seconds}. That may be work, or a GPU's "
+            "wait for a collective: look again, and on the other nodes."
+        )
+    return (
+        f"This rests on {seconds} of stacks, in which a slow rank looks like a stuck one: "
+        "look again to be sure."
+    )

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable
 
 _CHUNK = 1 << 16
+_LAST_READS = 32  # they empty a full pipe or terminal, and do not follow an endless writer
 
 
 class Console:
@@ -53,7 +54,12 @@ class Channel(threading.Thread):
 
     def run(self) -> None:
         try:
-            while self._leave not in select.select([self.source, self._leave], [], [])[0]:
+            last_reads = _LAST_READS
+            while last_reads:
+                ready = select.select([self.source, self._leave], [], [])[0]
+                if self.source not in ready:
+                    break
+                last_reads -= self._leave in ready
                 if not self._pass_on():
                     self._ended = True
                     os.close(self.source)
@@ -82,6 +88,7 @@ class Channel(threading.Thread):
         return bool(data)
 
     def leave(self) -> None:
+        """End, after passing on what has been written so far."""
         os.write(self._asked_to_leave, b"x")
 
     def close(self) -> None:

@@ -12,6 +12,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from firstfault.probe.monitor import processes
+
 STOPS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _PASSED_ON = (*STOPS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU)
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -42,6 +44,8 @@ class Supervisor:
         self.stops: list[int] = []  # the signals so far that asked for an end
         self.on_resize: Callable[[], None] = lambda: None
         self._children: dict[int, Child] = {}
+        # A shell that we replaced may leave us children, such as the `tee` of `> >(tee log)`.
+        self._inherited = processes.descendants([os.getpid()])
         self._witness: Child | None = None
         self._prctl = _find_prctl()
         self._alarm, self._bell = os.pipe()
@@ -80,8 +84,16 @@ class Supervisor:
             self.job = self.spawn(["sh", "-c", 'exec "$@"', "sh", *command], **options)
         return self.job
 
-    def helpers(self) -> list[int]:
-        return [pid for pid, child in list(self._children.items()) if child is not self.job]
+    def job_processes(self) -> dict[int, processes.Stat]:
+        """All that lives under us, but for our helpers and what was there before the job."""
+        helpers = [pid for pid, child in list(self._children.items()) if child is not self.job]
+        spare = {*helpers, *processes.alive(self._inherited)}
+        return processes.descendants([os.getpid()], spare)
+
+    def signal_job(self, number: int) -> None:
+        if self.job and self.job.returncode is None:
+            with contextlib.suppress(OSError):  # it may have become another user's, as sudo does
+                os.kill(self.job.pid, number)
 
     def wake(self) -> None:
         """From any thread: have `wait` look at its condition again."""
@@ -119,9 +131,9 @@ class Supervisor:
             return
         witnessed = self._was_witnessed(received)
         with contextlib.suppress(OSError):
-            if job.returncode is None and not (witnessed and os.getpgid(job.pid) == os.getpgrp()):
+            if not (witnessed and os.getpgid(job.pid) == os.getpgrp()):
                 for number in received:
-                    os.kill(job.pid, number)
+                    self.signal_job(number)
 
     def _was_witnessed(self, numbers: list[int]) -> bool:
         witness, deadline = self._witness, time.monotonic() + _WITNESS_TIME

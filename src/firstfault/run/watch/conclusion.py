@@ -10,10 +10,11 @@ from firstfault.probe.monitor.files import write_private
 from firstfault.read.run_folder import layout
 from firstfault.read.run_folder.layout import Exit
 from firstfault.run.watch import voice
-from firstfault.run.watch.election import LEAD_PATIENCE, resign
+from firstfault.run.watch.election import MOST_PATIENCE, resign
 from firstfault.run.watch.post import Post, pause
 
-_VERDICT_PATIENCE = 60.0, 120.0  # the second, where the other nodes must be stopped first
+_VERDICT_PATIENCE = 60.0
+_STOPPING_PATIENCE = 120.0  # where the other nodes must be stopped first
 
 
 def conclude(post: Post, end: Exit) -> None:
@@ -30,14 +31,14 @@ def conclude(post: Post, end: Exit) -> None:
         exits = post.exits()
         if not any(each.status for each in exits.values()):
             if exits.keys() >= wrappers and post.claim("verdict"):
-                from firstfault.run.watch.judge import close
+                from firstfault.run.watch.verdict import close
 
                 close(post, unrecorded)
             return
     if post.claim("verdict"):
-        from firstfault.run.watch.judge import Judge
+        from firstfault.run.watch.verdict import FailedAttempt
 
-        Judge(post, end, unrecorded).judge()
+        FailedAttempt(post, end, unrecorded).close()
     elif end.status or post.options.restarts:
         _abide(post, len(wrappers))
     voice.order(stop=post.stop_reason())
@@ -46,7 +47,7 @@ def conclude(post: Post, end: Exit) -> None:
 def _await_others(post: Post, wrappers: set[str]) -> None:
     """Our part went well, but should another node fail, we must start again with it."""
     heard, since = None, time.monotonic()
-    while time.monotonic() - since < 2 * max(LEAD_PATIENCE):
+    while time.monotonic() - since < 2 * MOST_PATIENCE:
         exits = post.exits()
         if exits.keys() >= wrappers or any(each.status for each in exits.values()):
             return
@@ -59,7 +60,7 @@ def _await_others(post: Post, wrappers: set[str]) -> None:
 def _abide(post: Post, wrappers: int) -> None:
     """Leaving before the verdict could make a scheduler kill the wrapper that is working on it."""
     stopping = bool(post.options.restarts or post.stop_reason())
-    deadline = time.monotonic() + _VERDICT_PATIENCE[stopping]
+    deadline = time.monotonic() + (_STOPPING_PATIENCE if stopping else _VERDICT_PATIENCE)
     is_late = post.read(layout.VERDICT) is not None
     while (verdict := post.read(layout.VERDICT)) is None and time.monotonic() < deadline:
         voice.order()
@@ -69,7 +70,7 @@ def _abide(post: Post, wrappers: int) -> None:
     elif verdict.get("restart"):
         voice.order(restart=True)
     elif is_late and post.all_exited() and post.claim("revision"):
-        from firstfault.run.watch.judge import revise
+        from firstfault.run.watch.verdict import revise
 
         if not revise(post, verdict):
             _point_to(post, verdict)

@@ -7,46 +7,46 @@ from typing import TYPE_CHECKING, Any
 
 from firstfault.probe.monitor.files import names_in
 from firstfault.read.run_folder import layout
+from firstfault.read.run_folder.layout import STALL
 from firstfault.run.watch import voice
 from firstfault.run.watch.post import Post, pause
 
 if TYPE_CHECKING:
     from firstfault.run.watch.lead import Lead
 
-LEAD_PATIENCE = 8.0, 30.0  # at least and at most; it writes every 2 s
-_POLL = 0.5
-_MOST_ERRORS = 5
+_LEAST_PATIENCE, MOST_PATIENCE = 8.0, 30.0  # with a leader that is silent; it writes every 2 s
+_POLL, _LEAD_POLL = 0.5, 0.25
+_AFTER_AN_ERROR = 1.0
 
 
 def watch(post: Post) -> None:
     """Until the job is to be ended."""
     lead: Lead | None = None
     heard: dict[str, Any] = {}
-    patience = min(max(post.options.stall / 3, LEAD_PATIENCE[0]), LEAD_PATIENCE[1])
-    since, errors = time.monotonic(), 0
+    patience = min(max(post.options.stall / 3, _LEAST_PATIENCE), MOST_PATIENCE)
+    since, has_failed = time.monotonic(), False
     while (reason := post.stop_reason()) is None:
         if lead:
             try:
                 lead.step()
-            except Exception as error:
-                errors += 1
-                if errors == _MOST_ERRORS:
-                    raise
-                if errors == 1:
+            except Exception as error:  # the file system may come back, and --kill-after must hold
+                if not has_failed:
                     voice.remark(f"the analysis failed, and will be tried again: {error!r}")
+                has_failed = True
+                time.sleep(0.0 if lead.has_stopped_job else _AFTER_AN_ERROR)
             if lead.has_stopped_job:
-                reason = "stall"
+                reason = STALL
                 break
             if lead.is_deposed:
                 lead, since = None, time.monotonic()
-            time.sleep(0.25)
+            time.sleep(_LEAD_POLL)
             continue
         latest = post.read(layout.WATCH) or {}
         if latest != heard:
             heard, since = latest, time.monotonic()
         overdue = time.monotonic() - since > patience
         if overdue or not heard or heard.get("resigned"):
-            term = latest_term(post) + 1 if overdue else int(heard.get("term", 0)) + 1
+            term = _latest_term(post) + 1 if overdue else int(heard.get("term", 0)) + 1
             if post.claim(f"lead-{term}"):
                 from firstfault.run.watch.lead import Lead
 
@@ -63,7 +63,7 @@ def watch(post: Post) -> None:
     voice.order(stop=reason)
 
 
-def latest_term(post: Post) -> int:
+def _latest_term(post: Post) -> int:
     names = names_in(post.folder / layout.CLAIMS)
     return max((int(name[5:]) for name in names if name.startswith("lead-")), default=0)
 

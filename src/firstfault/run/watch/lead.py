@@ -12,17 +12,19 @@ from firstfault.model.ranks import name_ranks
 from firstfault.model.report import Diagnosis
 from firstfault.probe.monitor.files import ALERTS, RAS_REPORT, RAS_REQUEST, names_in
 from firstfault.read.run_folder import layout, notes
-from firstfault.read.run_folder.attempt import STALL, AttemptState
+from firstfault.read.run_folder.attempt import AttemptState
 from firstfault.read.run_folder.state import Scene
 from firstfault.run.watch import reports, voice
 from firstfault.run.watch.post import Post
 from firstfault.run.watch.stalls import Stalls, kind_of
 from firstfault.run.watch.survey import (
+    Idleness,
     Survey,
     has_resumed,
     longest_live_wait,
     seconds_without_progress,
 )
+from firstfault.run.watch.trimming import trim_old_attempts
 
 _BEAT = 2.0
 _IDLE_SHARE, _BUSY_SHARE = 0.1, 0.3  # of the time, at most, goes to reading
@@ -35,20 +37,25 @@ class Lead:
     def __init__(self, post: Post, term: int, inherited: Mapping[str, Any]) -> None:
         self.post, self.term, self.stall = post, term, post.options.stall
         self.survey = Survey(post.folder)
+        self.idleness = Idleness()
         self.stalls = Stalls(inherited)
         self.has_stopped_job = False
         self._started = time.monotonic()
         self._beats, self._beaten, self._wrappers = 0, float("-inf"), 1
         self._announced: bool | None = None  # whether all ranks had attached, when it was said
-        self._said_idle = self._was_alerted = self._was_stalled = False
+        self._said_alone = self._was_alerted = self._was_stalled = False
         self.is_deposed = False
         self._diagnosis: Diagnosis | None = None
         self._picture: object = None
         self._lines: object = []
         self._diagnosed, self._cost = float("-inf"), 0.0
         self._silent: dict[str, int] = {}
+        self._idle_for = 0.0
         self._hook: threading.Thread | None = None
         self._hook_deadline = 0.0
+        if term == 1:
+            old = post.root, post.seat.attempt
+            threading.Thread(target=trim_old_attempts, args=old, daemon=True).start()
 
     def step(self) -> None:
         """In a healthy job this is one listing of an empty folder, whatever the job's size."""
@@ -69,18 +76,33 @@ class Lead:
         self._beats, self._beaten = self._beats + 1, time.monotonic()
         if not self.is_deposed:
             who = {"wrapper": post.seat.wrapper, "term": self.term, "beat": self._beats}
-            seen = {"wrappers": self._wrappers, "silent": self._silent, **self.stalls.saved()}
-            post.write(layout.WATCH, {**who, **seen})
+            seen = {"wrappers": self._wrappers, "silent": self._silent, "idle": self._idle_for}
+            post.write(layout.WATCH, {**who, **seen, **self.stalls.saved()})
 
     def _look(self, state: AttemptState) -> None:
-        self._wrappers = len(state.logs)
-        if self.survey.silent != self._silent:
-            is_new = self.survey.silent.keys() - self._silent.keys()
-            self._silent = self.survey.silent
-            self._beat()  # the diagnosis reads it from there
-            if is_new:
-                voice.remark(notes.silent_nodes(state) or "")
+        limit, moving = self.post.options.kill_after, self.survey.moving
         waited = longest_live_wait(state)
+        idle = self.idleness.seconds(state, moving)
+        state.idle_for = idle if limit and idle >= limit and waited < self.stall else 0.0
+        self._publish(state)
+        try:
+            self._tell(state, state.idle_for or waited)
+        finally:  # a job that cannot be explained must still be ended
+            stuck_for = state.idle_for or seconds_without_progress(state, moving)
+            if limit and stuck_for >= limit:
+                self._kill(state, stuck_for)
+
+    def _publish(self, state: AttemptState) -> None:
+        """What only repeated looks can tell. The diagnosis reads it from the folder."""
+        silent = self.survey.silent
+        has_changed = silent != self._silent or bool(state.idle_for) != bool(self._idle_for)
+        if silent.keys() - self._silent.keys():
+            voice.remark(notes.silent_nodes(state) or "")
+        self._wrappers, self._silent, self._idle_for = len(state.logs), silent, state.idle_for
+        if has_changed:
+            self._beat()
+
+    def _tell(self, state: AttemptState, waited: float) -> None:
         stalled = waited >= self.stall
         self._announce(state, stalled)
         self._keep_diagnosis_current(state, stalled)
@@ -88,23 +110,20 @@ class Lead:
             self._report(state, waited)
         elif self.stalls.kinds and has_resumed(state):
             self._withdraw()
-        limit = self.post.options.kill_after
-        if limit and (idle := seconds_without_progress(state, self.survey.moving)) >= limit:
-            self._kill(state, idle)
 
     def _announce(self, state: AttemptState, stalled: bool) -> None:
-        complete = state.ranks and len(state.ranks) >= (state.world_size or len(state.ranks) + 1)
+        complete = state.has_all_ranks
         overdue = time.monotonic() - self._started > max(self.stall, _LEAST_WAIT_FOR_RANKS)
-        if (complete or overdue or stalled) and self._announced != bool(complete):
-            self._announced = bool(complete)
+        if (complete or overdue or stalled) and self._announced != complete:
+            self._announced = complete
             reports.announce_ranks(self.post, state)
         reports.announce_straggler(self.post, state)
         # With no shared folder, the node that holds the others up cannot see them wait.
-        idle = [each for each in state.ranks if each.active and each.scene.still >= self.stall]
+        still = [each for each in state.ranks if each.active and each.scene.still >= self.stall]
         partial = len(state.ranks) < (state.world_size or 0)
-        if partial and len(idle) == len(state.ranks) > 0 and not (stalled or self._said_idle):
-            self._said_idle = True
-            who = name_ranks(each.process.rank or 0 for each in idle)
+        if partial and len(still) == len(state.ranks) > 0 and not (stalled or self._said_alone):
+            self._said_alone = True
+            who = name_ranks(each.process.rank or 0 for each in still)
             voice.remark(
                 f"{who}, the only part of the job in this folder, entered no collective for "
                 f"{self.stall:g} s, so others may be waiting. Give `firstfault explain` the "
@@ -169,7 +188,7 @@ class Lead:
                 (self.post.folder / name).unlink()
         self._beat()
 
-    def _kill(self, state: AttemptState, idle: float) -> None:
+    def _kill(self, state: AttemptState, seconds: float) -> None:
         hook = self.post.options.on_stall
         if hook and self._diagnosis and self.stalls.kinds and not self.stalls.reported:
             self.stalls.reported.append(kind_of(self._diagnosis))
@@ -177,8 +196,8 @@ class Lead:
         if self._hook and self._hook.is_alive() and time.monotonic() < self._hook_deadline:
             return  # it may be collecting evidence
         where = f"the evidence is in {self.post.root}"
-        voice.remark(f"no progress for {idle:.0f} s; ending the job (--kill-after); {where}")
-        reports.order_stop(self.post, state, STALL)
+        voice.remark(f"no progress for {seconds:.0f} s; ending the job (--kill-after); {where}")
+        reports.order_stop(self.post, state, layout.STALL)
         self.has_stopped_job = True
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import gc
 import json
 import os
-import signal
 import sys
 import threading
 
+from firstfault.probe.monitor import processes
 from firstfault.read.run_folder.layout import Exit
 from firstfault.run.options import Options, Seat
 from firstfault.run.watch import voice
@@ -18,9 +18,7 @@ OBJECTS_BETWEEN_COLLECTIONS = 200_000  # a large job's state is a million object
 
 
 def main() -> None:
-    # Slurm signals every process of a job. When we go is the wrapper's decision.
-    for name in ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGXCPU"):
-        signal.signal(getattr(signal, name), lambda *_: None)
+    processes.outlast_the_jobs_signals()  # when we go is the wrapper's decision
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     brief = json.loads(sys.stdin.buffer.readline())
     threading.Thread(target=_follow_wrapper, daemon=True).start()

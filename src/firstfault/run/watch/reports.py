@@ -66,7 +66,9 @@ def announce_straggler(post: Post, state: AttemptState) -> None:
 def order_stop(post: Post, state: AttemptState, reason: str) -> None:
     """Evidence first: the nodes will soon describe our own signals."""
     silent = {name: state.nodes[name].beat for name in state.silent}
-    post.write(layout.BEFORE_STOP, {"nodes": state.documents, "silent": silent})
+    post.write(
+        layout.BEFORE_STOP, {"nodes": state.documents, "silent": silent, "idle": state.idle_for}
+    )
     post.write(STOP, {"reason": reason})
 
 

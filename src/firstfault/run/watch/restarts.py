@@ -15,6 +15,11 @@ _COUNTER = re.compile(
     rb"['\"]?(?:[:=]? +|[ :=/\[#]{1,3})(\d{1,12}(?:\.\d+)?)"
 )
 TOLD_TO_STOP = "the job was told to stop"
+# Most hangs and crashes are to be investigated: another attempt shows whether they repeat.
+_WILL_REPEAT = {
+    "fix": "this fault will repeat until it is fixed",
+    "exclude-host": "the job would run on the same faulty host",
+}
 _TAIL = 1 << 20
 _MOST_LOGS = 8
 _SET_UP = 10  # collectives, which a job makes before its first step
@@ -30,7 +35,8 @@ class Reach(NamedTuple):
 
 
 def reach_of(cause: Finding, state: AttemptState) -> Reach:
-    furthest = max((each.pace for each in state.ranks), default=None)
+    paces = (each.pace for each in state.ranks)
+    furthest = max(paces, key=lambda pace: pace.collectives, default=None)
     place = cause.location
     return Reach(
         f"{cause.id} at {place.file}:{place.line}" if place else cause.id,
@@ -83,16 +89,16 @@ def objection(
         return TOLD_TO_STOP
     if cause is None:
         return "no fault was found"
-    if cause.action == "fix":
-        return "this fault will repeat until it is fixed"
-    if cause.action == "exclude-host":
-        return "the job would run on the same faulty host"
+    if cause.action in _WILL_REPEAT:
+        return _WILL_REPEAT[cause.action]
+    if state.idle_for and all(each.is_leaving for each in state.ranks):
+        return "the script had come to its end on every rank"
     if left <= 0:
         return "no restarts are left"
     if state.silent:
         return "a node has gone silent"
     has_met = any(each.pace.collectives for each in state.ranks)
-    if has_met and len(state.ranks) < (state.world_size or 0):
+    if has_met and not state.has_all_ranks:
         return "some ranks are not in this folder, so their nodes would not restart with us"
     now = reach_of(cause, state)
     if before and before.fault == now.fault and not made_progress(before, now):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -46,6 +47,35 @@ class Survey:
         return self.clock() - self.taken
 
 
+class Idleness:
+    """For how long nothing in the whole job has worked or printed. Any doubt makes it 0."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self.clock = clock
+        self._output: list[tuple[Path, int]] | None = None
+        self._since = 0.0
+
+    def seconds(self, state: AttemptState, moving: set[str]) -> float:
+        nodes = [node for node in state.nodes.values() if not node.closed]
+        idle = min((node.idle if node.name in moving else 0.0 for node in nodes), default=0.0)
+        # Ranks that this folder does not hold may be the ones at work.
+        if not (idle and state.has_all_ranks):
+            self._output = None
+            return 0.0
+        output = [(parts[-1], _size(parts[-1])) for parts in state.logs.values()]
+        if output != self._output:
+            self._output, self._since = output, self.clock()
+        return min(idle, self.clock() - self._since)
+
+
+def _size(path: Path) -> int:
+    try:
+        with path.open("rb") as file:  # opening makes NFS ask the server
+            return file.seek(0, os.SEEK_END)
+    except OSError:
+        return 0
+
+
 def patience(node: NodeState) -> float:
     return max(_LEAST_SILENCE, 3 * node.interval)
 
@@ -71,6 +101,7 @@ def seconds_without_progress(state: AttemptState, moving: set[str]) -> float:
     live = [each for each in state.heard() if each.active and each.scene.condition != "stopped"]
     witnesses = [each for each in live if each.node in moving]
     waited = max((each.waited for each in witnesses), default=0.0)
-    if witnesses and any(end.status for end in state.exits.values()):
+    # Tasks that never formed a group, as in a sweep, do not need the one that failed.
+    if any(each.proved for each in witnesses) and any(end.status for end in state.exits.values()):
         waited = float("inf")
     return min([waited, *(each.scene.still for each in live)])

@@ -1,4 +1,7 @@
-"""The last word on an attempt, from the one wrapper that has claimed it."""
+"""The last word on an attempt, from the one wrapper that has claimed it.
+
+This decides when the evidence is whole and whether all start again. The cause is `api.explain`'s.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +13,8 @@ from firstfault.model.report import Diagnosis
 from firstfault.probe.monitor.files import NODES, read_json
 from firstfault.probe.monitor.processes import KILL_DELAY
 from firstfault.read.run_folder import layout
-from firstfault.read.run_folder.attempt import RESTART, STALL, AttemptState, load_attempt
-from firstfault.read.run_folder.layout import Exit
+from firstfault.read.run_folder.attempt import AttemptState, load_attempt
+from firstfault.read.run_folder.layout import RESTART, STALL, Exit
 from firstfault.run.watch import reports, restarts, voice
 from firstfault.run.watch.post import Post
 from firstfault.run.watch.survey import Survey, patience
@@ -50,14 +53,12 @@ def _gist(diagnosis: Diagnosis) -> list[object] | None:
     return [cause.id, list(cause.ranks[:64])] if cause else None
 
 
-class Judge:
-    """For an attempt that has failed."""
-
+class FailedAttempt:
     def __init__(self, post: Post, end: Exit, unrecorded: Observations | None) -> None:
         self.post, self.end, self.unrecorded = post, end, unrecorded
         self.survey = Survey(post.folder)
 
-    def judge(self) -> None:
+    def close(self) -> None:
         post, seat = self.post, self.post.seat
         state = self._after_stop() if post.stop_reason() else self._after_failure()
         diagnosis = reports.diagnose(post, self.unrecorded)
@@ -123,8 +124,10 @@ class Judge:
 
     def _objection(self, diagnosis: Diagnosis, state: AttemptState) -> str | None:
         post, seat = self.post, self.post.seat
-        earlier = layout.attempt_folder(post.root, seat.attempt - 1) / layout.VERDICT
-        before = restarts.saved_reach(read_json(earlier)) if seat.restarts_done else None
+        before = None
+        if seat.earlier:
+            verdict = read_json(layout.attempt_folder(post.root, seat.earlier[-1]) / layout.VERDICT)
+            before = restarts.saved_reach(verdict)
         left = post.options.restarts - seat.restarts_done
         return restarts.objection(diagnosis, state, left, before)
 

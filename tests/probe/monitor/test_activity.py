@@ -1,0 +1,64 @@
+"""Real processes, on a clock that we turn."""
+
+import signal
+import subprocess
+
+import pytest
+
+from firstfault.probe.monitor import processes
+from firstfault.probe.monitor.activity import Activity, has_worked, usage_under
+from firstfault.probe.monitor.subject import Subject
+from tests.cluster.commands import wait_for
+
+HERE, THERE = [["train.py", 7, "wait"]], [["train.py", 6, "wait"]]
+WORK = {
+    "computes": "while :; do :; done",
+    "copies": "head -c 1000000 /dev/zero > /dev/null; exec sleep 600",
+}
+
+
+class Watched:
+    """A rank that sleeps. Each `look` stands for a second, and gives the idle seconds."""
+
+    def __init__(self, start, archive):
+        self.process = start(["sh", "-c", "echo ready; read never"], stdin=subprocess.PIPE)
+        self.process.await_text("ready")
+        self.rank, self.activity = Subject(self.process.pid), Activity(archive, period=1.0)
+        self.rank.hear({"role": "rank", "stack": HERE, "progress": 1})
+
+    def look(self, **news):
+        self.rank.hear(news)
+        self.rank.tick(1.0, None, signal_after=1000)
+        self.activity.tick(1.0, [self.rank])
+        return self.activity.idle
+
+
+@pytest.fixture
+def watched(start, tmp_path):
+    watched = Watched(start, str(tmp_path / "probe.zip"))
+    assert [watched.look() for _ in range(3)] == [0, 1, 2]
+    return watched
+
+
+def test_a_glimpse_of_another_line_is_no_work_but_moving_on_is(watched):
+    assert [watched.look(stack=THERE), watched.look(stack=HERE)] == [3, 4]
+    watched.look(stack=THERE)
+    watched.rank.hear({})
+    assert watched.rank.rested == 0
+    watched.activity.tick(0.25, [watched.rank])
+    assert watched.activity.idle == 0
+
+
+def test_a_job_that_is_suspended_is_not_idle(watched):
+    watched.process.send_signal(signal.SIGSTOP)
+    wait_for(lambda: processes.stat(watched.process.pid).stopped, "it to stop")
+    assert watched.look() == 0
+
+
+@pytest.mark.parametrize("work", WORK)
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_work_beside_the_ranks_counts_if_the_job_began_it(watched, start, tmp_path, work, is_ours):
+    env = {"FIRSTFAULT_PROBE": str(tmp_path / "probe.zip")} if is_ours else {}
+    helper = start(["sh", "-c", WORK[work]], env=env)
+    wait_for(lambda: has_worked({}, usage_under([helper.pid]), 5.0), "some work")
+    assert watched.look() == (0 if is_ours else 3)
