@@ -62,6 +62,7 @@ class Launch:
     options: Options = field(default_factory=Options)  # its flags, with PET_* and config values
     # Where nodes, processes, node_rank, host, port and id were given, if they were.
     words: Mapping[str, Word] = field(default_factory=dict)
+    has_unseen_flags: bool = False  # in accelerate's command; `options` also lacks unseen configs
     config_source: Source | None = None  # accelerate's file, even if it is malformed
     accelerate: AccelerateConfig | None = None
     engine: str | None = None  # accelerate's distributed type: "FSDP", "DEEPSPEED", "NO", ...

@@ -87,6 +87,9 @@ def read_options(words: Sequence[Word], grammar: Grammar) -> tuple[Options, list
         if word.text == "--":
             rest.pop()
             break
+        if word.text == "...":  # what people write for the flags that they leave out
+            options.complete = False
+            break
         if word.is_hole and not _is_script(word):
             # It may be more flags, or the program. Only a later script shows which.
             options.complete = False
@@ -124,7 +127,7 @@ def _take_flag(rest: list[Word], grammar: Grammar, options: Options) -> None:
             rest.pop()
     elif name in grammar.switches or value is not None:
         options.set(name, flag, value)
-    elif rest and not rest[-1].text.startswith("--"):
+    elif rest and (" " in rest[-1].text or not rest[-1].text.startswith("--")):
         options.set(name, flag, rest.pop())
     else:
         options.set(name, flag, Word.of(""))

@@ -1,4 +1,4 @@
-from tests.launch.jobs import Case, accelerate_script, config, text, zero
+from tests.launch.samples import Case, accelerate_script, config, text, zero
 
 LAUNCH = "accelerate launch --config_file a.yaml train.py"
 TWO_MACHINES = (

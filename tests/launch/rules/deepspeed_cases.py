@@ -1,4 +1,4 @@
-from tests.launch.jobs import Case, engine_script, zero
+from tests.launch.samples import Case, engine_script, zero
 
 TORCHRUN = "torchrun --nproc-per-node 2 train.py"
 CONFLICT, BATCH = "deepspeed-settings-conflict", "deepspeed-batch-size-mismatch"

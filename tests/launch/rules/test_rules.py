@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from firstfault import launch
-from tests.launch.jobs import CAUSES, check
 from tests.launch.rules import accelerate_cases, deepspeed_cases, torch_cases, trainer_cases
+from tests.launch.samples import CAUSES, check
 
 CASES = {
     f"{module.__name__.rpartition('.')[2]}: {case.name}": case

@@ -1,4 +1,4 @@
-from tests.launch.jobs import Case, ddp_script, engine_script, sbatch, text, timeout_is, zero
+from tests.launch.samples import Case, ddp_script, engine_script, sbatch, text, timeout_is, zero
 
 TWO = "torchrun --nproc-per-node 2 train.py"
 STATIC = "torchrun --nnodes 2 --master-addr node01"

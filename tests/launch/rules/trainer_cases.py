@@ -1,4 +1,4 @@
-from tests.launch.jobs import Case, config, text, trainer_script, zero
+from tests.launch.samples import Case, config, text, trainer_script, zero
 
 ONE, TWO = "torchrun --nproc-per-node 1 train.py", "torchrun --nproc-per-node 2 train.py"
 LAUNCH = "accelerate launch --config_file a.yaml train.py"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.launch.jobs import (
+from tests.launch.samples import (
     accelerate_script,
     config,
     ddp_script,
@@ -41,6 +41,11 @@ for epoch in range(9):
         "if rank not in [-1, 0]:\n    dist.barrier()\ndownload()\nif rank == 0:\n    dist.barrier()",
         "if rank == 0:\n    torch.save(model.state_dict(), 'a')\ndist.barrier()",
         "if rank == 0:\n    dist.all_reduce(x, group=leaders)",
+        "if rank == 0:\n    dist.all_to_all_single(a, b, None, None, leaders)",
+        "if rank == 0 and not args.distributed:\n    dist.barrier()",
+        "from helpers import Stepper\nstepper = Stepper()\n"
+        + LOOP
+        + "    if stepper.step(batch).done: break",
         "if rank == 0:\n    dist.send(x, 1)\nelse:\n    dist.recv(x, 0)",
         "if args.local_rank != -1:\n    dist.barrier()",
         "if rank == 0 or args.sharded:\n    dist.barrier()",
@@ -90,6 +95,7 @@ def test_healthy_code(code):
         ("@rank_zero_only\ndef save():\n    dist.barrier()\nsave()", "error"),
         ("if rank in (-1, 0):\n    print(1)\nelse:\n    dist.barrier()", "error"),
         ("rank == 0 and dist.barrier()", "error"),
+        ("if rank == 0:\n    dist.scatter(a, parts, 0)", "error"),
         ("def hook(self):\n    if self.global_rank == 0:\n        dist.barrier()", "warning"),
         (
             "import helpers\nif rank == 0:\n    dist.barrier()\nelse:\n    helpers.serve()",

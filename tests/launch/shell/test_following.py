@@ -2,10 +2,11 @@
 
 import pytest
 
-from tests.launch.jobs import config, engine_script, lint_files, sbatch, serious, text, zero
+from tests.launch.samples import config, engine_script, lint_files, sbatch, serious, text, zero
 
 HEAD = 'HEAD=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)'
 STATIC = "torchrun --nnodes 2 --master-addr $HEAD"
+C10D = "torchrun --nnodes 2 --rdzv-backend c10d --rdzv-endpoint $HEAD"
 ACCELERATE = "accelerate launch --multi_gpu --num_machines $SLURM_NNODES --num_processes $((SLURM_NNODES * 4)) --main_process_ip $HEAD"
 
 
@@ -21,6 +22,22 @@ ACCELERATE = "accelerate launch --multi_gpu --num_machines $SLURM_NNODES --num_p
         f"srun -N1 -w $WORKER {STATIC} --node-rank 1 train.py &\n{STATIC} --node-rank 0 train.py",
         f'if [ -z "$INNER" ]; then INNER=1 srun bash "$0"; exit; fi\n{STATIC} --node-rank $SLURM_NODEID train.py',
         "srun torchrun --nnodes 2 --rdzv-backend c10d --rdzv-endpoint $HEAD --node-rank $SLURM_NODEID train.py",
+        f'for i in 0 1; do srun -N1 -r $i bash -c "{STATIC} --node-rank $i train.py" & done; wait',
+        f"for i in 0 1; do srun -N1 -r $i bash <<END &\n{STATIC} --node-rank $i train.py\nEND\ndone",
+        f'for i in 0 1; do eval "srun -N1 -r $i {STATIC} --node-rank $i train.py" & done; wait',
+        f"srun -N1 torchrun --nnodes 2 --master-addr $HEAD --node-rank 0 train.py &\nsrun -N1 -r1 {STATIC} --node-rank 1 train.py",
+        f"export HEAD; srun bash -c 'if [ $SLURM_NODEID = 0 ]; then torchrun --nnodes 2 --master-addr $(hostname) --node-rank 0 train.py; else {STATIC} --node-rank 1 train.py; fi'",
+        f"export HEAD; srun bash -c 'case $SLURM_NODEID in 0) {STATIC} --node-rank 0 train.py;; 1) {STATIC} --node-rank 1 train.py;; esac'",
+        f"export HEAD; srun --ntasks-per-node 4 bash -c 'if ((SLURM_LOCALID == 0)); then {C10D} train.py; fi'",
+        f"export HEAD; srun --ntasks-per-node 4 bash -c '[ $SLURM_LOCALID = 0 ] || exit 0; {C10D} train.py'",
+        f"srun {C10D} train.py\ntorchrun merge.py",
+        f'if [ -z "$SLURM_JOB_ID" ]; then torchrun --standalone train.py; else srun {C10D} train.py; fi',
+        f"srun {C10D} train.py\nexit\nnotes (to keep)",
+        f"srun apptainer exec --bind /src:/deepspeed --pwd /deepspeed --nv image.sif {C10D} train.py",
+        'deepspeed --hostfile $HOSTS --launcher slurm --launcher_args "--cpu-bind none" train.py',
+        'JOB="#!/bin/bash\n#SBATCH -N4\nsrun work"; echo "$JOB" | sbatch',
+        "sudo pkill -f torchrun",
+        "srun torchrun --nnodes 2 ...",
         "srun torchrun $DISTRIBUTED_ARGS train.py",
         "python prepare.py\ndeepspeed --hostfile $HOSTS train.py",
         "srun --ntasks-per-node 4 python train.py",
@@ -32,6 +49,39 @@ ACCELERATE = "accelerate launch --multi_gpu --num_machines $SLURM_NNODES --num_p
 def test_healthy_job_scripts(body):
     script = sbatch("--nodes=2 --ntasks-per-node=1 --gres=gpu:4", "source ~/.bashrc", HEAD, body)
     assert serious(lint_files({"job.sh": script})) == []
+
+
+@pytest.mark.parametrize(
+    ("request_", "body"),
+    [
+        ("-N1 --cluster=gpu", "torchrun train.py"),
+        ("-N1 --array=0-1", f"{STATIC} --node-rank $SLURM_ARRAY_TASK_ID train.py"),
+        ("-N2 --ntasks-per-node=4", f"export SLURM_NTASKS_PER_NODE=1 SLURM_NTASKS=2; srun {C10D} train.py"),
+        ("-N2 --ntasks-per-node=4 --gpus-per-task=1", f"srun -n2 --gpus-per-node=4 {C10D} --nproc-per-node 4 train.py"),
+    ],
+)  # fmt: skip
+def test_healthy_requests(request_, body):
+    assert serious(lint_files({"job.sh": sbatch(request_, body)})) == []
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (f"srun {STATIC} --node-rank 0 train.py & wait", "duplicate-node-rank"),
+        (f"srun bash -c '{C10D.replace('2', '3')} train.py' & wait", "node-count-differs"),
+        (f"python monitor.py &\n{C10D} train.py", "launcher-not-under-srun"),
+        (f"srun bash -c '[ -d data ] || exit 1; {STATIC} --node-rank 0 train.py'", "duplicate-node-rank"),
+        (f"srun bash -c 'if [ $SLURM_NODEID = 0 ]; then date; fi; {STATIC} --node-rank 0 train.py'", "duplicate-node-rank"),
+        ("if [ -d data ]; then\nexit\ndone", "shell-syntax-error"),
+    ],
+)  # fmt: skip
+def test_what_looks_like_those_and_is_doomed(body, cause):
+    assert serious(lint_files({"job.sh": sbatch("-N2", body)})) == [(cause, "error")]
+
+
+def test_a_refused_directive_is_not_corrected_to_another_thing():
+    [finding] = lint_files({"job.sh": sbatch("--cpus-per-node=8")}).findings
+    assert (finding.id, finding.correction) == ("slurm-request-refused", None)
 
 
 def test_a_worker_script_is_judged_as_its_job_starts_it():
@@ -53,6 +103,7 @@ def test_flags_of_sbatch_override_the_directives():
     }
     assert serious(lint_files(files)) == [("node-count-differs", "error")]
     assert serious(lint_files(files, "sbatch", "-N2", "job.sh")) == []
+    assert serious(lint_files({**files, "submit.sh": "sbatch $FLAGS job.sh"})) == []
 
 
 def test_a_flag_overrides_the_config_that_is_wrong_alone():
@@ -84,6 +135,30 @@ def test_a_config_that_the_script_writes_is_read_and_not_the_stale_one():
     assert serious(lint_files(files("$((N * 2))"), paths=["run.sh"])) == []
     [finding] = lint_files(files("6"), paths=["run.sh"]).findings
     assert (finding.id, finding.evidence[0][:2]) == ("deepspeed-batch-size-mismatch", ("run.sh", 4))
+
+
+@pytest.mark.parametrize(
+    "edit", ["sed -i s/3/4/ ./ds.json", "cp $CHOSEN ds.json", "make_config | tee ds.json"]
+)
+def test_a_config_that_the_script_changes_is_not_judged_as_it_was(edit):
+    files = {"ds.json": zero(batch='"train_batch_size": 3'), "train.py": engine_script()}
+    files["run.sh"] = text(edit, "torchrun --nproc-per-node 2 train.py")
+    assert serious(lint_files(files)) == []
+
+
+@pytest.mark.parametrize("paths", ["", "A=$(mktemp) B=$(mktemp)"])
+def test_two_unknown_paths_are_two_files(paths):
+    def script(used):
+        return text(
+            paths,
+            "cat > $A <<END",
+            "distributed_type: nonsense",
+            "END",
+            f"accelerate launch --config_file {used} train.py",
+        )
+
+    assert serious(lint_files({"run.sh": script("$B")})) == []
+    assert serious(lint_files({"run.sh": script('"${A}"')}))[0] == ("bad-config-file", "error")
 
 
 def test_a_script_that_writes_a_job_script_has_no_late_directives():

@@ -1,6 +1,7 @@
 """The launchers' own parsers agree with ours, and launches that we call doomed are so."""
 
 import argparse
+import inspect
 import re
 import shlex
 
@@ -8,7 +9,8 @@ import pytest
 
 from firstfault.launch.command import read_launch
 from firstfault.launch.launchers import accelerate, torchrun
-from tests.launch.jobs import config, lint_files, sbatch, serious
+from firstfault.launch.script.libraries import COLLECTIVES
+from tests.launch.samples import config, lint_files, sbatch, serious
 from tests.needs import need_module
 
 pytestmark = pytest.mark.slow
@@ -34,6 +36,15 @@ def test_we_know_every_flag_and_whether_it_takes_a_value(launcher):
             name = launcher.GRAMMAR.resolve(flag)
             assert name, flag
             assert (name in launcher.GRAMMAR.switches) == (action.nargs == 0), flag
+
+
+def test_we_know_where_each_collective_takes_its_group():
+    need_module("torch")
+    import torch.distributed
+
+    for name, position in COLLECTIVES.items():
+        parameters = inspect.signature(getattr(torch.distributed, name)).parameters
+        assert list(parameters).index("group") == position, name
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.launch.jobs import Case, engine_script, serious, text, zero
 from tests.launch.rules.test_rules import CASES
+from tests.launch.samples import Case, engine_script, serious, text, zero
 from tests.logs import events
 from tests.needs import need_module
 

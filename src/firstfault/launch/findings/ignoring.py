@@ -1,4 +1,4 @@
-"""`--ignore ID` and `# firstfault: ignore[ID]`."""
+"""What is not reported: what the user waives, and what only a paste or a template has wrong."""
 
 from __future__ import annotations
 
@@ -6,10 +6,18 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from firstfault.launch.findings.problem import Problem, nearest
+from firstfault.launch.options import names
 from firstfault.launch.text import Span
 from firstfault.model.cause import Cause
 from firstfault.model.errors import InputError
 
+# What a paste does to a file by itself, or what people do to it to hide their names and hosts.
+PASTE_DAMAGE = names(
+    """bad-argument bad-config-file broken-line-continuation endpoint-malformed not-executable
+    process-count-malformed shell-syntax-error syntax-error variable-probably-empty
+    yaml-indentation-lost"""
+)
+_PLACEHOLDER = re.compile(r"\{\{ *\w|\{%|(?<!\$)\{\w+\}|@\w+@|%\w\w+%|\b__[A-Z_]+__\b")
 _COMMENT = re.compile(r"(?:#|//)\s*firstfault:\s*ignore\b(?:\s*[\[=]\s*([\w, -]*))?")
 
 
@@ -20,6 +28,13 @@ def ignored_ids(given: Iterable[str], causes: Mapping[str, Cause]) -> set[str]:
         hint = f"did you mean {meant}?" if meant else "`firstfault causes` lists them"
         raise InputError(f"--ignore: there is no cause {name!r}: {hint}")
     return ids
+
+
+def is_placeholder(problem: Problem) -> bool:
+    """Whether the value that cannot be read is one that a tool is still to fill in."""
+    is_unreadable = problem.id in PASTE_DAMAGE or problem.id == "slurm-request-refused"
+    place = problem.spans[0]
+    return is_unreadable and bool(_PLACEHOLDER.search(place.text or place.whole_line.text))
 
 
 def is_waived(problem: Problem) -> bool:

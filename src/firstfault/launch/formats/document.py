@@ -31,11 +31,6 @@ class Node:
     def table(self) -> dict[str, Node]:
         return self.value if isinstance(self.value, dict) else {}
 
-    @property
-    def place(self) -> Span:
-        """The line to quote: a table starts on the line after its key."""
-        return self.key if self.key and self.key.row != self.span.row else self.span
-
     def get(self, path: str) -> Node | None:
         """The node at a dotted path."""
         node: Node | None = self

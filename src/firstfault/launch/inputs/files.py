@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import codecs
 import os
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from firstfault.launch.text import Source, Word, split_at_holes
+from firstfault.launch.text import UNKNOWN, Source, Word, split_at_holes
 from firstfault.model.errors import InputError
 
 LARGEST_FILE = 2 * 2**20
@@ -35,17 +36,25 @@ def decode(data: bytes) -> str:
         return data.decode("cp1252", "replace")
 
 
+def path_key(path: Word) -> str:
+    """What two mentions of one file share. Wholly unknown paths differ by where they come from."""
+    if path.text != UNKNOWN or not path.span:
+        return os.path.normpath(path.text)
+    variable = re.fullmatch(r"\$\{?(\w+)\}?", path.span.text)
+    return f"${variable[1]}" if variable else f"{path.span.source.name}:{path.span.start}"
+
+
 class Files:
     """The files that were given, and on `disk`, those that they name."""
 
-    def __init__(self, given: Iterable[Source] = (), *, disk: bool = True) -> None:
-        self.given = list(given)
+    def __init__(self, *, disk: bool = True) -> None:
+        self.given: list[Source] = []
         self.disk = disk
         self.missing: dict[str, str] = {}  # names that were asked for, and why they were not read
         self.read: dict[str, Source] = {}  # by real path, so that each file is one Source
         self.named_outright: set[Source] = set()  # by the user, and not through a folder
         self.accelerate_default: Source | None = None  # a config given beside the launch
-        # What a script writes before it launches. None where the text cannot be known.
+        # What a script writes before it launches, by `path_key`. None if its text is unknown.
         self.written: dict[str, Source | None] = {}
 
     def open(self, path: Path) -> Source:
@@ -91,10 +100,10 @@ class Files:
 
     def named(self, word: Word, folders: Sequence[Path]) -> Source | None:
         """The file that an argument names. Of `$UNKNOWN/ds.json`, the known end is tried."""
-        if word.text in self.written:
-            if not self.written[word.text] and word.span:
+        if (path := path_key(word)) in self.written:
+            if not self.written[path] and word.span:
                 self.missing[word.known or word.span.text] = "the script writes it as it runs"
-            return self.written[word.text]
+            return self.written[path]
         if word.known is not None:
             return self.find(word.text, folders)
         *_, tail = split_at_holes(word.text)

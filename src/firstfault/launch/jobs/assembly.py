@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from firstfault.launch.description import Launch
 from firstfault.launch.findings.problem import Problem, error
 from firstfault.launch.formats.deepspeed_config import (
     DeepSpeedConfig,
@@ -70,7 +71,8 @@ class Assembler:
         source = script or self._find_script(job)
         if source:
             job.sources.add(source)
-            job.script = self._read_script(source, given, launch.processes_per_node == 1)
+            is_named = script is None or script in self.files.named_outright
+            job.script = self._read_script(source, given, launch, is_named=is_named)
         made = {call.span: call for call in job.calls if libraries.is_training_arguments(call)}
         if len(made) == 1:
             [job.arguments] = made.values()
@@ -92,7 +94,10 @@ class Assembler:
         is_python = first.text.endswith(".py") or first.known is None
         return self.files.named(first, launch.folders) if is_python else None
 
-    def _read_script(self, source: Source, given: Options, alone_on_node: bool) -> Script | None:
+    def _read_script(
+        self, source: Source, given: Options, launch: Launch, *, is_named: bool
+    ) -> Script | None:
+        alone_on_node = launch.processes_per_node == 1
         try:
             self.scripts[source] = script = read_script(source, given, alone_on_node=alone_on_node)
         except InputError as refusal:
@@ -104,7 +109,9 @@ class Assembler:
                 self.skipped.append(Skipped(source.name, f"{why} ({fault.problem})"))
             else:
                 reason = f"Python cannot parse it: {_paste_damage(fault.span) or fault.problem}."
-                self.problems.append(error("syntax-error", reason, fault.span))
+                self.problems.append(
+                    error("syntax-error", reason, fault.span).unless_sure(is_named)
+                )
             return None
         if script.is_partial:
             self.skipped.append(Skipped(source.name, "some calls lie too deep to be followed"))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from firstfault.launch.description import Launch
 from firstfault.launch.formats.deepspeed_config import DeepSpeedConfig
-from firstfault.launch.launchers.slurm import Step, allocation_from, read_step
+from firstfault.launch.launchers.slurm import Step, step_of
 from firstfault.launch.options import Options
 from firstfault.launch.script.values import Call, Script
 from firstfault.launch.text import Source, Span, Word, span_of
@@ -22,6 +22,9 @@ class Job:
     launch: Launch = NO_LAUNCH
     allocation: Options | None = None  # what its batch script asks Slurm for
     has_company: bool = False  # its script may start more launchers on the other nodes
+    has_peers: bool = False  # the files of its other nodes were given too
+    on_some_tasks: bool = False  # of those that srun starts
+    is_side_step: bool = False  # another launch of its script is spread over the nodes
     is_config_alone: bool = False  # an accelerate config that no command names
     script: Script | None = None
     arguments: Call | None = None  # its TrainingArguments, if it has exactly one
@@ -62,8 +65,9 @@ class Job:
     def step(self) -> Step | None:
         """What the srun around the launcher starts."""
         srun = self.launch.wrapper("srun")
-        allocation = self.allocation or allocation_from(self.launch.environment)
-        return read_step(allocation, srun.options) if srun else None
+        if srun and self.on_some_tasks:
+            return Step(None, None, None, None)
+        return step_of(srun.options, self.allocation, self.launch.environment) if srun else None
 
     @property
     def has_several_processes(self) -> bool | None:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from firstfault.launch.command import COMMAND_LINE, command_words, environment_words
 from firstfault.launch.description import Launch
-from firstfault.launch.findings.ignoring import is_waived
-from firstfault.launch.findings.problem import SEVERITIES, Problem
+from firstfault.launch.findings.ignoring import PASTE_DAMAGE, is_placeholder, is_waived
+from firstfault.launch.findings.report import report
 from firstfault.launch.formats.accelerate_config import read_accelerate_config
 from firstfault.launch.formats.document import MalformedError
 from firstfault.launch.formats.hostfile import read_hostfile
@@ -17,27 +17,19 @@ from firstfault.launch.formats.yaml_file import read_yaml
 from firstfault.launch.inputs.given import Inputs
 from firstfault.launch.jobs.assembly import Assembler
 from firstfault.launch.jobs.job import Job
+from firstfault.launch.jobs.neighbours import job_of, peer_groups, possible_overrides
 from firstfault.launch.launchers.accelerate import configured
-from firstfault.launch.options import Options
 from firstfault.launch.recognise import JSON_SUFFIXES, YAML_SUFFIXES, Kind
 from firstfault.launch.rules import job_problems
 from firstfault.launch.rules.deepspeed_launcher import hostfile_problems
 from firstfault.launch.rules.environment import variable_problems
 from firstfault.launch.rules.peers import peer_problems
 from firstfault.launch.rules.shell import trace_problems
-from firstfault.launch.shell.tracer import Trace, trace_command, trace_script
+from firstfault.launch.shell.tracer import MOST_LAUNCHES, Trace, trace_command, trace_script
 from firstfault.launch.text import Source
 from firstfault.model.cause import Cause
 from firstfault.model.errors import InputError
 from firstfault.model.report import Findings, Skipped
-
-MOST_LAUNCHES = 100
-# What a paste does to a file by itself, or what people do to it to hide their names and hosts.
-_PASTE_DAMAGE = frozenset(
-    """bad-argument bad-config-file broken-line-continuation endpoint-malformed not-executable
-    process-count-malformed shell-syntax-error syntax-error variable-probably-empty
-    yaml-indentation-lost""".split()  # noqa: SIM905
-)
 
 
 class Review:
@@ -45,13 +37,21 @@ class Review:
         self.inputs, self.files, self.is_paste = inputs, inputs.files, is_paste
         self.assembler = Assembler(self.files)
         self.problems, self.skipped = self.assembler.problems, self.assembler.skipped
-        self.examined: dict[Source, None] = {}
+        self.examined: set[Source] = set()
+        self.partly_read: set[Source] = set()
         configs = inputs.of_kind("accelerate")
         if len(configs) == 1 and not inputs.roots:
             self.files.accelerate_default = configs[0]
         jobs = [job for trace in self._traces(command) for job in self._jobs_in(trace)]
         jobs += self._configs_alone(jobs)
-        self._judge(jobs)
+        # Two pasted configs may as well be one, before and after.
+        for group in () if is_paste else peer_groups(jobs, self.files.named_outright):
+            self.problems += peer_problems(group)
+            for job in group:
+                job.has_peers = True
+        self._judge_as_one(jobs)
+        for job in jobs:
+            self._judge_one(job)
         self._judge_the_rest()
 
     def _traces(self, command: Sequence[str]) -> list[Trace]:
@@ -77,32 +77,25 @@ class Review:
         return trace
 
     def _jobs_in(self, trace: Trace) -> Iterator[Job]:
-        self.examined.update(dict.fromkeys(trace.scripts))
+        self.examined.update(trace.scripts)
+        self.partly_read.update(span.source for span in trace.unparsed)
         self.problems += trace_problems(trace)
         for span in trace.unparsed[:3]:
             self.skipped.append(Skipped(f"{span.source.name}:{span.line}", "could not be parsed"))
         if trace.scripts and not trace.starts and trace.scripts[0] in self.files.named_outright:
             self.skipped.append(Skipped(trace.scripts[0].name, "no launch command found in it"))
-        if len(trace.starts) > MOST_LAUNCHES:
+        if trace.has_more_starts:
             name = trace.scripts[0].name if trace.scripts else COMMAND_LINE
             self.skipped.append(Skipped(name, f"all after its first {MOST_LAUNCHES} launches"))
-        for start in trace.starts[:MOST_LAUNCHES]:
-            others = [each for each in trace.starts if each is not start]
-            company = start.in_background or trace.reaches_other_nodes
-            company |= any(each.in_background or each.launch.wrapper("ssh") for each in others)
-            folders = start.launch.folders if self.files.disk else ()
-            job = Job(
-                start.launch, start.allocation, company, folders=folders, written=trace.written
-            )
-            job.sources.update(trace.scripts)
-            yield self.assembler.complete(job)
+        for start in trace.starts:
+            yield self.assembler.complete(job_of(start, trace, on_disk=self.files.disk))
 
     def _configs_alone(self, jobs: Sequence[Job]) -> list[Job]:
-        """Each accelerate config that no command names, as if no flag overrode it."""
-        named = {job.launch.config_source: job.launch for job in jobs if job.launch.config_source}
+        """Each accelerate config that no command names, with only the flags that may reach it."""
+        named = [job.launch.config_source for job in jobs if job.launch.config_source]
         alone = []
         for source in dict.fromkeys([*named, *self.inputs.of_kind("accelerate")]):
-            self.examined[source] = None
+            self.examined.add(source)
             try:
                 config = read_accelerate_config(source)
             except MalformedError as fault:
@@ -116,7 +109,7 @@ class Review:
             elif source not in named:
                 folders = self.inputs.folders_of(source)
                 launch = Launch("accelerate", folders=folders, config_source=source)
-                launch = configured(launch, Options(), config, self.files)
+                launch = configured(launch, possible_overrides(jobs), config, self.files)
                 job = Job(launch, is_config_alone=True, folders=folders)
                 alone.append(self.assembler.complete(job))
         return alone
@@ -125,32 +118,34 @@ class Review:
         used = {source for job in jobs for source in job.sources}
         return [s for s in self.inputs.of_kind(kind) if s not in used and s not in self.examined]
 
-    def _judge(self, jobs: list[Job]) -> None:
+    def _judge_as_one(self, jobs: Sequence[Job]) -> None:
         """Files that nothing names belong together when there is one of each kind."""
         launchers = [job for job in jobs if job.has_launcher] or jobs
-        scripts, configs = self._spare("python", jobs), self._spare("deepspeed", jobs)
-        script = scripts[0] if len(scripts) == 1 else None
-        config = configs[0] if len(configs) == 1 else None
-        if len(launchers) == 1 or (not launchers and script):
-            base = launchers[0] if launchers else Job()
-            if base.script or (base.launch.script and not self.is_paste):
-                script = None
-            if not launchers and script:
-                base.folders = self.inputs.folders_of(script)
-            config = None if base.deepspeed else config
-            whole = self.assembler.complete(base, script, config) if script or config else base
-            if _belongs_together(whole, base, is_asked=script in self.files.named_outright):
-                others = set(self.inputs.kinds) - whole.sources
-                is_sure = not others or (not self.inputs.roots and not self.is_paste)
-                self.problems += (each.unless_sure(is_sure) for each in job_problems(whole))
-                self.examined.update(dict.fromkeys(whole.sources if is_sure else ()))
-        for job in jobs:
-            self._judge_one(job)
-        if not self.is_paste:  # two pasted configs may as well be one, before and after
-            self.problems += peer_problems(jobs, self.files.named_outright)
+        script, config = self._only_spare("python", jobs), self._only_spare("deepspeed", jobs)
+        if len(launchers) == 1:
+            [base] = launchers
+        elif script and not launchers:
+            base = Job(folders=self.inputs.folders_of(script))
+        else:
+            return
+        if base.script or (base.launch.script and not self.is_paste):
+            script = None
+        rewritten = {Path(path).name for path in base.written}
+        if base.deepspeed or (config and Path(config.name).name in rewritten):
+            config = None
+        whole = self.assembler.complete(base, script, config) if script or config else base
+        if _belongs_together(whole, base, is_asked=script in self.files.named_outright):
+            others = set(self.inputs.kinds) - whole.sources
+            is_sure = not others or (not self.inputs.roots and not self.is_paste)
+            self.problems += (each.unless_sure(is_sure) for each in job_problems(whole))
+            self.examined.update(whole.sources if is_sure else ())
+
+    def _only_spare(self, kind: Kind, jobs: Iterable[Job]) -> Source | None:
+        spare = self._spare(kind, jobs)
+        return spare[0] if len(spare) == 1 else None
 
     def _judge_one(self, job: Job) -> None:
-        self.examined.update(dict.fromkeys(job.sources))
+        self.examined.update(job.sources)
         self.problems += job_problems(job)
 
     def _judge_the_rest(self) -> None:
@@ -160,10 +155,22 @@ class Review:
         for source in self._spare("deepspeed", ()):
             self._judge_one(self.assembler.complete(Job(), None, source))
         for source in self._spare("hostfile", ()):
-            self.examined[source] = None
-            self.problems += hostfile_problems(read_hostfile(source), is_used=False)
+            self.examined.add(source)
+            self._spare_hostfile(source)
         for source in self._spare(None, ()):
             self._not_a_launch_file(source)
+
+    def _spare_hostfile(self, source: Source) -> None:
+        """MPI's have the same name, and may repeat a host or give no slots."""
+        problems = list(hostfile_problems(read_hostfile(source), is_used=False))
+        if not source.text.strip():
+            self.skipped.append(Skipped(source.name, "it is empty"))
+        elif source in self.files.named_outright:
+            self.problems += problems
+        elif "slots" in source.text:
+            self.problems += (each.unless_sure(False) for each in problems)
+        else:
+            self.skipped.append(Skipped(source.name, "not a DeepSpeed hostfile"))
 
     def _not_a_launch_file(self, source: Source) -> None:
         """It may be one all the same, too broken to be recognised."""
@@ -184,23 +191,17 @@ class Review:
         self.skipped.append(Skipped(source.name, why if source.text.strip() else "it is empty"))
 
     def findings(self, causes: Mapping[str, Cause], ignored: Collection[str] = ()) -> Findings:
-        kept: dict[object, Problem] = {}
-        for problem in sorted(self.problems, key=_order):
-            is_damage = self.is_paste and problem.id in _PASTE_DAMAGE
-            if problem.id not in ignored and not is_damage and not is_waived(problem):
-                kept.setdefault(_identity(problem), problem)
-        findings = []
-        for problem in kept.values():
-            script = self.assembler.scripts.get(problem.spans[0].source) if problem.spans else None
-            findings.append(
-                problem.finding(causes, script.function_at(problem.spans[0]) if script else "")
-            )
-        missing = map(Skipped._make, self.files.missing.items())
-        skipped = tuple(dict.fromkeys([*self.inputs.skipped, *self.skipped, *missing]))
-        troubled = {span.source.name for each in kept.values() for span in each.spans}
-        troubled |= {each.what for each in skipped}
-        passed = sorted({source.name for source in self.examined} - troubled)
-        return Findings(tuple(findings), skipped, tuple(passed))
+        problems, skipped = [], [*self.inputs.skipped, *self.skipped]
+        for problem in self.problems:
+            place = problem.spans[0] if problem.spans else None
+            if place and place.source not in self.files.named_outright and is_placeholder(problem):
+                skipped.append(Skipped(place.source.name, "a template"))
+            elif not (self.is_paste and problem.id in PASTE_DAMAGE):
+                problems.append(problem)
+        skipped += map(Skipped._make, self.files.missing.items())
+        kept = [each for each in problems if each.id not in ignored and not is_waived(each)]
+        whole = self.examined - self.partly_read
+        return report(kept, skipped, whole, self.assembler.scripts, causes)
 
 
 def _belongs_together(whole: Job, base: Job, *, is_asked: bool) -> bool:
@@ -219,15 +220,3 @@ def _belongs_together(whole: Job, base: Job, *, is_asked: bool) -> bool:
             whole.sources.discard(whole.deepspeed.root.span.source)
             whole.deepspeed = None
     return whole.sources != base.sources
-
-
-def _identity(problem: Problem) -> object:
-    """Several launches can lead to one line, or to one variable of our own environment."""
-    places = [(s.source.name, s.line, s.start, s.whole_line.text) for s in problem.spans[:1]]
-    return problem.id, *places
-
-
-def _order(problem: Problem) -> tuple[int, str, int]:
-    first = problem.spans[0] if problem.spans else None
-    place = (first.source.name, first.line or 0) if first else ("", 0)
-    return SEVERITIES.index(problem.severity), *place

@@ -62,6 +62,7 @@ def read_accelerate(launch: Launch, arguments: Sequence[Word], files: Files) -> 
         launch,
         is_module="module" in options,
         script_words=tuple(script),
+        has_unseen_flags=not options.complete,
         config_source=source,
     )
     # With no file named, the default config of the machine that runs the job fills the gaps.

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from firstfault.launch.description import Launch, Launcher, Rendezvous
 from firstfault.launch.inputs.files import Files
 from firstfault.launch.launchers.deepspeed import read_deepspeed
-from firstfault.launch.launchers.slurm import allocation_from, read_step
+from firstfault.launch.launchers.slurm import step_of
 from firstfault.launch.launchers.torchrun import read_torchrun
 from firstfault.launch.launchers.wrappers import PYTHON, Unwrapped, program_name
 from firstfault.launch.options import Options
@@ -29,6 +30,17 @@ _LAUNCHERS: dict[str, Launcher] = {
 _ACCELERATE_TEST = ("-m", "accelerate.test_utils.scripts.test_script")
 
 
+class _Program(NamedTuple):
+    launcher: Launcher
+    arguments: Sequence[Word]  # the launcher's; or, with none, the script and its arguments
+    python: str | None = None
+    is_module: bool = False
+
+
+def launcher_of(words: Sequence[Word]) -> Launcher:
+    return _identify(words).launcher if words else "other"
+
+
 def describe(
     unwrapped: Unwrapped, folders: Sequence[Path], files: Files, allocation: Options | None = None
 ) -> Launch:
@@ -37,31 +49,43 @@ def describe(
     launch = Launch("other", wrappers=wrappers, environment=environment, folders=tuple(folders))
     if not words:
         return launch
-    launch = replace(launch, program=words[0].known, span=words[0].span)
-    name, arguments = program_name(words[0]), words[1:]
-    if PYTHON.fullmatch(name) or (words[0].is_hole and arguments and arguments[0].text == "-m"):
-        is_module, script = _python_target(arguments)
-        launch = replace(launch, launcher="python", python=words[0].known, is_module=is_module)
-        name, arguments = script[0].text if is_module and script else "", script[1:]
-    else:
-        script = words
-        launch = replace(launch, launcher="python" if name.endswith(".py") else "other")
-    if name in ("accelerate", "accelerate.commands.accelerate_cli"):
-        action, arguments = arguments[0].text if arguments else "", arguments[1:]
-        name = "accelerate-launch" if action in ("launch", "test") else ""
-        arguments += map(Word.of, _ACCELERATE_TEST if action == "test" else ())
-    launch = replace(launch, launcher=_LAUNCHERS.get(name, launch.launcher))
-    if launch.launcher == "accelerate":
+    launcher, arguments, python, is_module = _identify(words)
+    launch = replace(
+        launch,
+        launcher=launcher,
+        program=words[0].known,
+        span=words[0].span,
+        python=python,
+        is_module=is_module,
+    )
+    if launcher == "accelerate":
         from firstfault.launch.launchers.accelerate import read_accelerate  # imports PyYAML
 
         launch = read_accelerate(launch, arguments, files)
-    elif launch.launcher == "deepspeed":
+    elif launcher == "deepspeed":
         launch = read_deepspeed(launch, arguments, files)
-    elif name in _LAUNCHERS:
+    elif launcher in ("torchrun", "torch.distributed.launch"):
         launch = read_torchrun(launch, arguments)
     else:
-        launch = _without_launcher(replace(launch, script_words=tuple(script)), allocation)
+        launch = _without_launcher(replace(launch, script_words=tuple(arguments)), allocation)
     return replace(launch, script=known(launch.script_words[0]) if launch.script_words else None)
+
+
+def _identify(words: Sequence[Word]) -> _Program:
+    name, arguments = program_name(words[0]), words[1:]
+    if PYTHON.fullmatch(name) or (words[0].is_hole and arguments and arguments[0].text == "-m"):
+        is_module, script = _python_target(arguments)
+        program = _Program("python", script, words[0].known, is_module)
+        name, arguments = script[0].text if is_module and script else "", script[1:]
+    else:
+        program = _Program("python" if name.endswith(".py") else "other", words)
+    if name in ("accelerate", "accelerate.commands.accelerate_cli") and arguments:
+        action, *arguments = arguments
+        name = "accelerate-launch" if action.text in ("launch", "test") else ""
+        arguments += map(Word.of, _ACCELERATE_TEST if action.text == "test" else ())
+    if name in _LAUNCHERS:
+        return program._replace(launcher=_LAUNCHERS[name], arguments=arguments)
+    return program
 
 
 def _python_target(arguments: Sequence[Word]) -> tuple[bool, list[Word]]:
@@ -84,7 +108,7 @@ def _without_launcher(launch: Launch, allocation: Options | None) -> Launch:
     """Each task of srun or mpirun is one rank. A lone script may start any number itself."""
     nodes = each = total = None
     if srun := launch.wrapper("srun"):
-        step = read_step(allocation or allocation_from(launch.environment), srun.options)
+        step = step_of(srun.options, allocation, launch.environment)
         nodes = step.nodes.value if step.nodes else None
         each = step.tasks_per_node.value if step.tasks_per_node else None
         total = step.tasks or srun.options.number("ntasks")

@@ -20,7 +20,7 @@ _VALUED = """account acctg_freq array batch bb bbf begin chdir cluster_constrain
     reservation segment signal slurmd_debug sockets_per_node switches task_epilog task_prolog
     thread_spec threads threads_per_core time time_min tmp tres_bind tres_per_task uid wait
     wait_all_nodes wckey wrap container_image container_mounts container_name container_workdir
-    container_env container_save environment bcast_exclude"""
+    container_env container_save environment bcast_exclude ntasks_per_tres"""
 _SWITCHES = """bcast compress contiguous disable_status exact exclusive get_user_env help hold
     ignore_pbs immediate kill_on_bad_exit label multi_prog nice no_allocate no_kill no_requeue
     overcommit overlap oversubscribe parsable preserve_env propagate pty quiet quit_on_interrupt
@@ -33,13 +33,19 @@ _SHORT = """A=account a=array B=extra_node_info b=begin C=constraint c=cpus_per_
     J=job_name K=kill_on_bad_exit k=no_kill L=licenses l=label M=clusters m=distribution N=nodes
     n=ntasks O=overcommit o=output p=partition Q=quiet q=qos r=relative S=core_spec
     s=oversubscribe T=threads t=time u=unbuffered v=verbose W=wait w=nodelist X=disable_status
-    x=exclude Z=no_allocate tasks_per_node=ntasks_per_node"""
+    x=exclude Z=no_allocate tasks_per_node=ntasks_per_node cluster=clusters"""
 SRUN = Grammar(
     names(_VALUED),
     names(_SWITCHES),
     {short: name for short, _, name in (pair.partition("=") for pair in _SHORT.split())},
 )
 SBATCH = SRUN._replace(valued=SRUN.valued - {"wait"}, switches=SRUN.switches | {"wait"})
+_GPU_REQUESTS = frozenset(("gpus", "gpus_per_node", "gpus_per_task", "gres"))
+_SIZE_VARIABLES = {
+    "nodes": "SLURM_JOB_NUM_NODES",
+    "ntasks": "SLURM_NTASKS",
+    "ntasks_per_node": "SLURM_NTASKS_PER_NODE",
+}
 _GPU_COUNT = re.compile(r"(?:[\w.-]+:)?(\d{1,6})")
 _GPU_GRES = re.compile(r"(?:gres[:/])?gpu(?::[\w.-]*[a-zA-Z][\w.-]*)?(?::(\d{1,6}))?")
 
@@ -73,20 +79,20 @@ def count(options: Options, name: str) -> Count | None:
     return Count(exact, word.span) if exact and exact > 0 else None
 
 
-def allocation_from(environment: Mapping[str, Word]) -> Options:
-    """The request that a job's own variables show. Outside a job, nothing is known."""
-    variables = {
-        "nodes": "SLURM_JOB_NUM_NODES",
-        "ntasks": "SLURM_NTASKS",
-        "ntasks_per_node": "SLURM_NTASKS_PER_NODE",
-    }
-    values = {name: environment[key] for name, key in variables.items() if key in environment}
-    return Options(values, complete=False)
+def step_of(srun: Options, allocation: Options | None, environment: Mapping[str, Word]) -> Step:
+    """srun learns the job's size from its variables, which a script may set for itself."""
+    sizes = {name: environment[key] for name, key in _SIZE_VARIABLES.items() if key in environment}
+    if allocation is None:
+        return read_step(Options(sizes, complete=False), srun)
+    own = {name: word for name, word in sizes.items() if word.span}
+    return read_step(Options(allocation.values | own, complete=allocation.complete), srun)
 
 
 def read_step(allocation: Options, srun: Options) -> Step:
     """srun's flags over those of the allocation, which it inherits."""
-    both = Options(allocation.values | srun.values)
+    replaced = _GPU_REQUESTS if _GPU_REQUESTS & srun.values.keys() else frozenset()
+    inherited = {name: word for name, word in allocation.values.items() if name not in replaced}
+    both = Options(inherited | srun.values)
     nodes, tasks = count(both, "nodes"), count(both, "ntasks")
     each = count(both, "ntasks_per_node")
     if not srun.complete or ("nodelist" in srun and "nodes" not in srun):

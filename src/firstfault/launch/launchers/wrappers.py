@@ -23,6 +23,12 @@ _LOCAL = names(
     unbuffer firstfault"""
 )
 _STARTED = names("torchrun accelerate accelerate-launch deepspeed ds env srun").union(SHELLS, MPI)
+# `sudo pip install deepspeed` and `ssh HOST pkill torchrun` start neither.
+_ONLY_MENTION = names("install uninstall build pull push which pkill pgrep killall grep")
+# Their value is a name or a folder, as in `conda run -n deepspeed` and `docker run -w /deepspeed`.
+_NAMING_FLAGS = names(
+    "--with --extra --group --name -n --python -e -w --workdir --pwd --bind -B --prefix"
+)
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _ENV = Grammar(
     names("unset chdir"),
@@ -93,10 +99,11 @@ def _start_of_command(wrapper: str, words: Sequence[Word]) -> int | None:
         return None
     for at in range(1, len(words)):
         name = program_name(words[at])
-        if name in ("install", "uninstall", "build", "pull", "push", "which"):
-            return None  # `sudo pip install deepspeed`
-        if words[at - 1].text in ("--with", "--extra", "--group", "--name", "-n", "--python", "-e"):
-            continue  # `conda run -n deepspeed ...`
+        if name in _ONLY_MENTION:
+            return None
+        is_mount = ":/" in words[at].text or (words[at].text[:1] == "-" and "=" in words[at].text)
+        if is_mount or words[at - 1].text in _NAMING_FLAGS:
+            continue
         if name in _STARTED or PYTHON.fullmatch(name) or name.endswith((".py", ".sh")):
             return at
     return None

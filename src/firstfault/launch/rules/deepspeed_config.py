@@ -51,7 +51,8 @@ _TOP_LEVEL = names(
     zero_allow_untested_optimizer zero_force_ds_cpu_optimizer activation_checkpointing"""
 )
 _PARALLEL_SETTING = (
-    r"(?i)pipeline|(?:tensor|model|sequence|data|context).?parallel|\b[tsp]p.size|_[ts]p_size"
+    r"(?i)pipeline|ulysses|(?:tensor|model|sequence|data|context).?parallel"
+    r"|(?:\b|_)[cmpst]p(?:.size|\b)"
 )
 _PARALLEL_CODE = (
     r"\bmpu *=|PipelineModule|mesh_param|import megatron|from megatron|ParallelismConfig"
@@ -108,7 +109,7 @@ def unknown_keys(job: Job) -> Iterator[Problem]:
 
 def batch_sizes(job: Job) -> Iterator[Problem]:
     config = job.deepspeed
-    if not config or not isinstance(config.root.value, dict):
+    if not config or not isinstance(config.root.value, dict) or _script_sets_sizes(job, config):
         return
     nodes = {key: node for key in (TOTAL, MICRO, STEPS) if (node := config.root.get(key))}
     numbers = {key: node.value for key, node in nodes.items() if type(node.value) in (int, float)}
@@ -139,6 +140,14 @@ def batch_sizes(job: Job) -> Iterator[Problem]:
         yield from _equation(job, config, nodes, sizes)
 
 
+def _script_sets_sizes(job: Job, config: DeepSpeedConfig) -> bool:
+    """Many scripts load the file, and put sizes of their own in it."""
+    source = job.script.source if job.script else None
+    setting = rf"""["'](?:{TOTAL}|{MICRO}|{STEPS})["']\s*(?:\]\s*=[^=]|:)"""
+    is_other_file = source is not config.root.span.source
+    return bool(source and is_other_file and re.search(setting, source.text))
+
+
 def _is_named(config: DeepSpeedConfig) -> bool:
     """Whether the reader is known to get this very config, and not one that was only beside it."""
     return config.named_at is not None
@@ -164,7 +173,15 @@ def _equation(
 
 
 def _has_model_parallelism(job: Job, config: DeepSpeedConfig) -> bool:
-    flags = (word.text for word in job.launch.script_words if word.text.startswith("--"))
+    """Whether it may have any: then fewer ranks than all of them share the batch."""
+    arguments = job.launch.script_words[1:]
+    has_unseen_flags = any(
+        word.is_hole and not before.text.startswith("-")
+        for before, word in zip(job.launch.script_words, arguments, strict=False)
+    )
+    if has_unseen_flags and config.reader is None:
+        return True
+    flags = (word.text for word in arguments if word.text.startswith("--"))
     settings = " ".join([*config.root.table, *job.launch.options.values, *flags])
     code = job.script.source.text if job.script else ""
     return bool(re.search(_PARALLEL_SETTING, settings) or re.search(_PARALLEL_CODE, code))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from firstfault.launch.findings.problem import Problem, error, nearest, note, warning
@@ -12,7 +13,16 @@ from firstfault.model.cause import Cause
 from firstfault.model.report import Finding
 
 _WATCHED = ("NCC", "NCL", "NNC", "TORCH_", "GLOO_", "CUDA_")
-_LEVELS = ("VERSION", "WARN", "INFO", "ABORT", "TRACE", "NONE")
+_LEVELS = (
+    "VERSION",
+    "WARN",
+    "INFO",
+    "ABORT",
+    "TRACE",
+    "NONE",
+    "OFF",
+    "0",
+)  # the last three: silence
 _SLOW = {
     "NCCL_P2P_DISABLE": "keeps GPUs from talking over NVLink or PCIe directly",
     "NCCL_SHM_DISABLE": "keeps GPUs without a direct link from using shared memory",
@@ -56,12 +66,19 @@ def _unknown_name(
     name: str, value: Span | None, environment: Mapping[str, Word]
 ) -> Iterator[Problem]:
     moved = {name.removeprefix("TORCH_"), f"TORCH_{name}"} & COMMON
-    meant = moved.pop() if moved else nearest(name, COMMON, 0.9)
+    meant = moved.pop() if moved else _slip_of(name)
     # With the right name set too, the other is the script's own variable.
     if meant and meant not in environment:
         span = _name_span(name, value)
         reason = f"Nothing reads {name}. The variable is called {meant}."
         yield warning("variable-misspelt", reason, span or value, to=meant if span else None)
+
+
+def _slip_of(name: str) -> str | None:
+    """The names share so much that likeness alone takes NCCL_P2P_ENABLE for NCCL_PAT_ENABLE."""
+    meant = nearest(name, COMMON, 0.9)
+    typed, right = Counter(name), Counter(meant)
+    return meant if ((typed - right) + (right - typed)).total() <= 2 else None
 
 
 def _without_effect(

@@ -25,7 +25,7 @@ _SHAPES = {
     **dict.fromkeys(("node_rank", "machine_rank", "num_processes", "num_machines"), _NUMBER),
     **dict.fromkeys(("num_gpus", "num_nodes", "master_port", "main_process_port"), _NUMBER),
 }
-_SIZES = ("nproc_per_node", "nnodes", "num_processes", "num_machines", "config_file")
+_SIZES = ("nproc_per_node", "nnodes", "num_processes", "num_machines")
 
 
 def _not_expanded(word: Word) -> str:
@@ -33,9 +33,9 @@ def _not_expanded(word: Word) -> str:
 
 
 def unknown_flags(job: Job) -> Iterator[Problem]:
-    grammar, name = _GRAMMARS.get(job.launch.launcher), job.launch.launcher
-    for flag in job.launch.options.unknown if grammar else ():
-        own = (grammar.valued | grammar.switches) if grammar else frozenset()
+    name = job.launch.launcher
+    for flag in job.launch.options.unknown if job.has_launcher else ():
+        own = _GRAMMARS[name].valued | _GRAMMARS[name].switches
         meant = nearest(flag.text.lstrip("-").replace("-", "_"), own, 0.85)
         others = [other for other, each in _GRAMMARS.items() if _has(each, flag.text)]
         hint = f" It is a flag of {others[0]}." if others and not meant else ""
@@ -57,7 +57,7 @@ def flags_after_the_script(job: Job) -> Iterator[Problem]:
     if not job.has_launcher or launch.is_module:
         return
     late = read_script_options(launch.script_words[1:])
-    for name in _SIZES[:-1]:
+    for name in _SIZES:
         is_the_scripts = job.script and name in job.script.source.text.replace("-", "_")
         is_missed = name not in launch.options and _has(_GRAMMARS[launch.launcher], name)
         if name in late and is_missed and not is_the_scripts:
@@ -103,7 +103,8 @@ def no_script(job: Job) -> Iterator[Problem]:
 
 
 def variables(job: Job) -> Iterator[Problem]:
-    return variable_problems(job.environment, job.launch.min_nodes)
+    may_play_all_nodes = job.has_company and not job.allocation and not job.launch.wrappers
+    return variable_problems(job.environment, None if may_play_all_nodes else job.launch.min_nodes)
 
 
 RULES = (unknown_flags, flags_after_the_script, unreadable_values, no_script, variables)

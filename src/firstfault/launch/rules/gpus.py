@@ -60,6 +60,7 @@ def ranks_against_gpus(job: Job) -> Iterator[Problem]:
     reason = f"Each node runs {count(ranks, 'rank')}, and {source} {count(gpus.value, 'GPU')}."
     if ranks > gpus.value:
         text = job.script.source.text if job.script else ""
+        text += " ".join(word.text for word in launch.script_words)
         may_share = "gloo" in text or "CUDA_VISIBLE_DEVICES" in text or not job.has_launcher
         may_share |= bool(job.allocation and "exclusive" in job.allocation)
         total = gpus.value * (launch.nodes or 1) if launch.launcher == "accelerate" else gpus.value

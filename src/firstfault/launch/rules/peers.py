@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from firstfault.launch.description import Launch
 from firstfault.launch.findings.problem import Problem, error
 from firstfault.launch.jobs.job import Job
-from firstfault.launch.text import Source
+from firstfault.launch.rules.rendezvous import is_loopback
 
-_NODE_NAME = re.compile(
-    r"(?:node|machine|host|rank|server|worker)[-_]?(?:\d+|[a-z])(?![a-z])|master|main|head|worker|slave"
-)
 _SHARED: dict[str, tuple[str, str, Callable[[Launch], object]]] = {
     "nodes": ("node-count-differs", "number of nodes", lambda launch: launch.nodes),
     "processes": (
@@ -28,45 +24,7 @@ _SHARED: dict[str, tuple[str, str, Callable[[Launch], object]]] = {
 _MUST_AGREE = ("distributed_type", "mixed_precision", "zero_stage", "fsdp_sharding_strategy")
 
 
-def peer_problems(jobs: Sequence[Job], named_outright: Collection[Source]) -> Iterator[Problem]:
-    by_file: dict[Source, list[Job]] = defaultdict(list)
-    for job in jobs:
-        place = job.given("node_rank") or job.given("nodes")
-        if place and job.has_launcher and not job.step and not job.launch.starts_other_nodes:
-            by_file[place.source].append(job)
-    candidates = {source: found[0] for source, found in by_file.items() if len(found) == 1}
-    groups: dict[object, list[Job]] = defaultdict(list)
-    for source, job in candidates.items():
-        stem, marks = _NODE_NAME.subn("", source.name.lower())
-        groups[stem if marks else source].append(job)
-    given = [job for source, job in candidates.items() if source in named_outright]
-    if len(given) == len(candidates) and _are_alike(given):
-        groups = {None: given}
-    for group in groups.values():
-        if len(group) > 1 and _may_be_one_job(group):
-            yield from _compare(group)
-
-
-def _are_alike(jobs: Sequence[Job]) -> bool:
-    """Files with no telling names are one job's if they differ only as its nodes would."""
-    if any((job.launch.nodes or 0) < max(2, len(jobs)) for job in jobs):
-        return False
-    if len({job.launch.node_rank for job in jobs}) == len(jobs):
-        return True
-    settings = [
-        {name: word.text for name, word in job.launch.options.values.items()} for job in jobs
-    ]
-    return all(each == settings[0] for each in settings) and all(j.is_config_alone for j in jobs)
-
-
-def _may_be_one_job(group: Sequence[Job]) -> bool:
-    """node2.yaml and node4.yaml may as well be for jobs of two and of four nodes."""
-    sizes = {job.launch.nodes for job in group}
-    ranks = {job.launch.node_rank for job in group}
-    return any((size or 0) > 1 for size in sizes) and (len(ranks) > 1 or len(sizes) == 1)
-
-
-def _compare(group: Sequence[Job]) -> Iterator[Problem]:
+def peer_problems(group: Sequence[Job]) -> Iterator[Problem]:
     first, *others = sorted(group, key=lambda job: job.launch.node_rank or 0)
     taken = {first.launch.node_rank: first}
     for job in others:
@@ -92,6 +50,8 @@ def _differences(job: Job, first: Job) -> Iterator[Problem]:
         mine, theirs, place = read(here), read(there), job.given(key)
         if mine is None or theirs is None or mine == theirs:
             continue
+        if key == "host" and there.node_rank == 0 and is_loopback(str(theirs)):
+            continue  # the main node may well call itself so
         # A host has many names, and nodes may have unequal numbers of GPUs.
         are_addresses = all(re.fullmatch(r"(?!127|0)[\d.]+", str(each)) for each in (mine, theirs))
         reason = f"The {what} is {mine} on this node, and {theirs} on the other."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from firstfault.launch.findings.problem import Problem, error, warning
@@ -10,6 +11,7 @@ from firstfault.launch.script import libraries
 from firstfault.launch.script.values import Call, Value
 
 CAUSE = "device-map-with-distributed"
+_NOT_MODELS = re.compile(r"(?:Tokenizer\w*|Processor|Extractor|Config)\.from_pretrained$")
 _SPREADING = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
@@ -28,6 +30,12 @@ def _trained_models(job: Job) -> Iterator[tuple[Call, Call]]:
             yield from (
                 (made, user) for made in model.origins() if made.method == "from_pretrained"
             )
+
+
+def _loads(job: Job) -> list[Call]:
+    """A tokenizer and the like take a device_map too, and pass over it."""
+    calls = job.named("from_pretrained")
+    return [call for call in calls if not _NOT_MODELS.search(call.name)]
 
 
 def _quantization(load: Call) -> Call | None:
@@ -57,7 +65,7 @@ def _zero3_is_set_up(job: Job, load: Call) -> bool:
 
 
 def device_map_with_zero3(job: Job) -> Iterator[Problem]:
-    for load in job.named("from_pretrained"):
+    for load in _loads(job):
         device_map = load.keywords.get("device_map")
         is_given = device_map and (device_map.items or device_map.constant not in (None, ...))
         if device_map and is_given and job.zero_stage == 3:
@@ -79,7 +87,7 @@ def device_map_across_ranks(job: Job) -> Iterator[Problem]:
         return
     # Where no model is seen to be trained, the way to the trainer may just be out of sight.
     trained = list(_trained_models(job))
-    for load, user in trained or [(call, call) for call in job.named("from_pretrained")]:
+    for load, user in trained or [(call, call) for call in _loads(job)]:
         device_map = load.keywords.get("device_map")
         is_distributed = job.has_launcher or job.has_several_processes
         if not device_map or not (is_distributed or user.method in libraries.DATA_PARALLEL):

@@ -14,6 +14,10 @@ from firstfault.launch.text import BATCH_NODE_ID, FRESH, PER_NODE
 _LOOPBACK = re.compile(r"localhost|127\.\d+\.\d+\.\d+|::1|0\.0\.0\.0")
 
 
+def is_loopback(host: str) -> bool:
+    return bool(_LOOPBACK.fullmatch(host))
+
+
 def _meets(job: Job) -> bool:
     """Whether it starts one launcher on each of several nodes, to meet through torchelastic."""
     launch = job.launch
@@ -92,31 +96,39 @@ def main_address(job: Job) -> Iterator[Problem]:
         yield error("endpoint-malformed", reason, nodes)
     elif word and word.text == "":
         yield error("endpoint-malformed", "The main address is empty.", launch.span)
-    elif word and PER_NODE in word.text:
+    elif word and PER_NODE in word.text and not (job.has_company and launch.node_rank == 0):
         reason = "Each task works out the main address for itself, and so names its own node."
         yield error("master-address-wrong", reason, word.origin_of(PER_NODE))
-    elif host and _LOOPBACK.fullmatch(host):
+    elif host and is_loopback(host) and not (job.has_peers and launch.node_rank == 0):
         reason = f"The main address is {host}{'' if word else ' by default'}, so "
         reason += "every other node looks for the main one on itself."
         yield error("master-address-wrong", reason, job.given("host") or nodes, nodes).unless_sure(
-            not _may_be_the_main_node(job)
+            not _may_be_the_main_node(job) and not _may_inherit_its_place(job)
         )
 
 
 def _may_be_the_main_node(job: Job) -> bool:
     """Node 0 may call itself localhost, and a script may play several nodes on one machine."""
     launch = job.launch
-    if launch.wrapper("srun") or job.is_config_alone:
-        return False
     is_first = launch.node_rank == 0 or launch.rendezvous.backend != "static"
+    if launch.wrapper("srun") or job.is_config_alone:
+        return is_first and job.has_company and not _is_one_command_for_all(job)
     return job.has_company or (is_first and "host" in launch.words)
+
+
+def _may_inherit_its_place(job: Job) -> bool:
+    """Kubeflow and the like give torchrun the address and the node rank in PET_* variables."""
+    launch = job.launch
+    is_in_script = bool(launch.span and launch.span.line)
+    is_silent = not {"host", "node_rank"} & launch.words.keys()
+    return is_in_script and is_silent and not job.allocation and not launch.wrapper("srun")
 
 
 def address_that_ranks_read(job: Job) -> Iterator[Problem]:
     """A launcher sets MASTER_ADDR for its workers, but the script can still overwrite it."""
     word = job.environment.get("MASTER_ADDR")
     in_script = bool(job.script and "MASTER_ADDR" in job.script.variables)
-    if not word or (job.launch.min_nodes or 0) < 2 or not _LOOPBACK.fullmatch(word.text):
+    if not word or (job.launch.min_nodes or 0) < 2 or not is_loopback(word.text):
         return
     if in_script or not job.has_launcher:
         reason = (

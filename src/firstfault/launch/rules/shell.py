@@ -9,7 +9,7 @@ from firstfault.launch.findings.problem import Problem, error, nearest, warning
 from firstfault.launch.launchers.slurm import SBATCH
 from firstfault.launch.launchers.wrappers import program_name
 from firstfault.launch.shell.batch import Batch
-from firstfault.launch.shell.syntax import bash_refusal, parse
+from firstfault.launch.shell.syntax import bash_refusal
 from firstfault.launch.shell.tracer import Trace
 from firstfault.launch.text import Source, Span, Word
 
@@ -30,7 +30,7 @@ def trace_problems(trace: Trace) -> Iterator[Problem]:
 
 def _syntax(source: Source) -> Iterator[Problem]:
     is_other_shell = re.match(r"#!.*\b(?:zsh|t?csh|fish|ksh)", source.text)
-    if not is_other_shell and parse(source.text).has_error and (refusal := bash_refusal(source)):
+    if not is_other_shell and (refusal := bash_refusal(source)):
         yield error("shell-syntax-error", f"bash says: {refusal[1]}.", refusal[0])
 
 
@@ -59,10 +59,11 @@ def _directives(batch: Batch) -> Iterator[Problem]:
         # A site's plugins add options of their own, so only a near miss is reported.
         meant = nearest(flag.text.lstrip("-").replace("-", "_"), SBATCH.valued, 0.88)
         if meant and flag.text.startswith("--"):
-            right = f"--{meant.replace('_', '-')}"
+            # --cpus-per-node is refused, but was not meant as --gpus-per-node.
+            right = f"--{meant.replace('_', '-')}" if meant[0] == flag.text[2] else None
             yield error("slurm-request-refused", f"sbatch has no {flag.text}.", flag.span, to=right)
     for flag in batch.request.flags.values():
-        if "_" in flag.text and "_bind" not in flag.text:
+        if "_" in flag.text:
             right = flag.text.replace("_", "-")
             yield error("slurm-request-refused", f"sbatch has no {flag.text}.", flag.span, to=right)
 
@@ -76,7 +77,10 @@ def _cut_commands(trace: Trace) -> Iterator[Problem]:
             reason = "A space follows the backslash, so the command ends at this line."
             rest = Span(line.source, span.start, line.end)
             lost = " ".join(line.source.line_span(line.row + 1).text.split()[:1])
-            yield error("broken-line-continuation", reason, rest, to="\\", option=lost)
+            # With nothing left to lose, it only passes a stray space, which some scripts allow.
+            yield error("broken-line-continuation", reason, rest, to="\\", option=lost).unless_sure(
+                bool(lost)
+            )
     for option, after in trace.strays:
         end = after.origins[-1]
         if end and not after.text.endswith(("\\ ", "\\\t")):

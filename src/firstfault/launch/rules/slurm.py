@@ -10,6 +10,7 @@ from firstfault.launch.launchers import slurm
 from firstfault.launch.launchers.accelerate import SINGLE_PROCESS_ENGINES
 from firstfault.launch.script.libraries import is_lightning_trainer
 from firstfault.launch.shell.tracer import SPREADERS
+from firstfault.launch.text import BATCH_NODE_ID
 
 
 def _needs_one_launcher_a_node(job: Job) -> bool:
@@ -25,16 +26,20 @@ def launcher_outside_srun(job: Job) -> Iterator[Problem]:
         return
     if job.has_company:
         return
-    if (launch.min_nodes or 0) > 1 and nodes.value > 1:
+    wanted = launch.min_nodes or 0
+    if wanted > 1 and nodes.value > 1:
         reason = (
             f"Slurm runs a batch script on the first node only. Without srun, one launcher "
-            f"starts, and waits for the other {launch.min_nodes and launch.min_nodes - 1}."
+            f"starts, and waits for the other {wanted - 1}."
         )
         yield error("launcher-not-under-srun", reason, launch.span, nodes.span)
-    elif (launch.min_nodes or 0) > 1:
-        reason = f"The launcher waits for {launch.min_nodes} nodes, and the job has one."
-        yield error("node-count-differs", reason, job.given("nodes"), nodes.span, to=1)
-    elif nodes.value > 1 and (launch.nodes == 1 or "nodes" in launch.words):
+    elif wanted > 1:
+        reason = f"The launcher waits for {wanted} nodes, and the job has one."
+        # Told its node rank from outside, it may be one of several jobs that meet.
+        rank = launch.words.get("node_rank")
+        if rank is None or rank.text in ("0", BATCH_NODE_ID):
+            yield error("node-count-differs", reason, job.given("nodes"), nodes.span, to=1)
+    elif nodes.value > 1 and not job.is_side_step and (launch.nodes == 1 or job.given("nodes")):
         reason = f"The job holds {nodes.value} nodes, and without srun this runs on the first only."
         yield warning("launcher-not-under-srun", reason, launch.span, nodes.span)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from firstfault.launch.findings.problem import Problem, error
 from firstfault.launch.jobs.job import Job
+from firstfault.launch.rules.deepspeed_config import MICRO, STEPS
 from firstfault.launch.script import libraries
 from firstfault.launch.script.values import Call, Value
 from firstfault.launch.text import Span
@@ -115,7 +116,6 @@ def against_the_engine(job: Job) -> Iterator[Problem]:
     if not arguments:
         return
     for cause, reason, names, other in _engine_conflicts(job, arguments):
-        # With flags alone, a program of another kind may be behind them.
         yield error(cause, reason, *_places(arguments, *names), other).unless_sure(
             arguments.is_sure
         )
@@ -132,7 +132,7 @@ def _engine_conflicts(
         return setting(arguments, name) is True
 
     fsdp, deepspeed = arguments.constant("fsdp", ""), arguments.keywords.get("deepspeed")
-    is_named = deepspeed and (deepspeed.items or isinstance(deepspeed.constant, str))
+    is_named = deepspeed and (deepspeed.items or deepspeed.constant not in (..., None, ""))
     if fsdp is not ... and fsdp and (is_named or job.launch.engine == "DEEPSPEED"):
         yield (
             CONFLICT,
@@ -170,7 +170,7 @@ def mirrored_in_deepspeed(job: Job) -> Iterator[Problem]:
             and setting(arguments, name) is not True
         ):
             del wanted[f"{name}.enabled"]
-    factors = [wanted[key][1] for key in list(_MIRRORED)[:2]] + [job.launch.world_size]
+    factors: list[Any] = [wanted[MICRO][1], wanted[STEPS][1], job.launch.world_size]
     if all(type(factor) is int for factor in factors):
         wanted["train_batch_size"] = "", factors[0] * factors[1] * factors[2]
     if setting(arguments, "auto_find_batch_size") is True:

@@ -76,8 +76,9 @@ class Expressions:
         return Span(self.source, start, self._offset(node.end_lineno, node.end_col_offset))
 
     def _offset(self, number: int | None, column: int | None) -> int:
-        if self.source.text.isascii():
-            return self.source.line_starts[(number or 1) - 1] + (column or 0)
+        start = self.source.line_starts[(number or 1) - 1]
+        if self.source.text[start : start + (column or 0)].isascii():
+            return start + (column or 0)
         line = self.source.line_span((number or 1) - 1)  # Python counts columns in bytes
         return line.start + len(line.text.encode(errors="replace")[:column].decode(errors="ignore"))
 
@@ -167,7 +168,11 @@ class Expressions:
         return Value(self.span(node), items=None if ... in items else items)
 
     def _UnaryOp(self, node: ast.UnaryOp) -> Value:
-        return apply(_OPERATORS.get(type(node.op)), self.span(node), self.value(node.operand))
+        operand = self.value(node.operand)
+        is_flag = operand.constant is ... and operand.label.lower() in libraries.DISTRIBUTED_FLAGS
+        if is_flag and isinstance(node.op, ast.Not):
+            operand = Value.of(True)  # a script is followed as one of several ranks
+        return apply(_OPERATORS.get(type(node.op)), self.span(node), operand)
 
     def _BinOp(self, node: ast.BinOp) -> Value:
         return self.combine(node.op, self.value(node.left), self.value(node.right), self.span(node))

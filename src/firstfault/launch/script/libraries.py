@@ -17,6 +17,7 @@ FIRST_RANK_FLAGS = names(
     is_world_process_zero is_rank_zero is_rank0 is_rank_0 main_process"""
 )
 LOCAL_FIRST_FLAGS = names("is_local_main_process is_local_process_zero")
+DISTRIBUTED_FLAGS = names("distributed is_distributed ddp use_ddp is_ddp")
 FIRST_RANK_DECORATORS = names("rank_zero_only on_main_process on_local_main_process")
 # Packages whose functions we know well enough to say that they hide no collective of the user's.
 LIBRARIES = names(
@@ -25,11 +26,15 @@ LIBRARIES = names(
     bitsandbytes trl"""
 ).union(sys.stdlib_module_names)
 BUILD_NO_MODELS = names("torch accelerate numpy tqdm").union(sys.stdlib_module_names)
-COLLECTIVES = names(
-    """barrier monitored_barrier all_reduce reduce broadcast all_gather gather scatter
-    reduce_scatter all_to_all all_to_all_single all_gather_into_tensor reduce_scatter_tensor
-    all_gather_object gather_object broadcast_object_list scatter_object_list"""
-)
+# By how many arguments come before `group`.
+COLLECTIVES = {
+    **dict.fromkeys(("barrier", "monitored_barrier"), 0),
+    **dict.fromkeys(names("all_reduce all_to_all broadcast broadcast_object_list"), 2),
+    **dict.fromkeys(names("all_gather all_gather_into_tensor all_gather_object"), 2),
+    **dict.fromkeys(names("gather gather_object scatter scatter_object_list"), 3),
+    **dict.fromkeys(names("reduce reduce_scatter reduce_scatter_tensor"), 3),
+    "all_to_all_single": 4,
+}
 ACCELERATE_COLLECTIVES = names(
     """wait_for_everyone gather gather_for_metrics gather_object reduce broadcast
     broadcast_object_list pad_across_processes check_trigger"""
@@ -117,8 +122,7 @@ def is_collective(call: Call) -> bool:
 
 
 def _is_on_world(call: Call) -> bool:
-    before_group = {"barrier": 0, "monitored_barrier": 0, "reduce": 3, "gather": 3}
-    group = call.argument("group", before_group.get(call.method, 2))
+    group = call.argument("group", COLLECTIVES[call.method])
     if group is None:
         return call.complete
     return group.constant is None or group.name.endswith(".WORLD")
@@ -130,6 +134,9 @@ def gives_own_value(call: Call, inputs: list[Value], *, seeded: bool) -> bool:
         return True
     if call.method in _SAME_ON_EVERY_RANK or _REDUCES.search(call.method) or is_foreign(call):
         return False
+    maker = call.receiver.call if call.receiver else None
+    if maker and is_foreign(maker):
+        return False  # its method is in another file too, and may reduce
     if call.method == "DistributedSampler":
         return True
     if not seeded and re.fullmatch(r"torch\.rand\w*|(?:numpy\.)?random\.\w+", call.name):

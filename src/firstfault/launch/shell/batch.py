@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from firstfault.launch.launchers.slurm import SBATCH, count, read_step
 from firstfault.launch.options import Options, read_options
+from firstfault.launch.shell.syntax import parse
 from firstfault.launch.text import PROBABLY_EMPTY, Source, Span, Word
 
 _ARGUMENT = re.compile(r"""(?:"[^"]*"|'[^']*'|[^\s#])+|#.*""")
@@ -24,20 +25,18 @@ def read_batch(source: Source) -> Batch | None:
         return None
     request, ignored = Options(), []
     first_command = None
-    heredoc = None
+    tree = parse(source.text)
     for line in source.lines():
-        text = line.text
-        if heredoc:  # a script that writes a job script
-            heredoc = None if text.strip() == heredoc else heredoc
-        elif text.startswith("#SBATCH"):
-            if first_command:
-                ignored.append(line)
-            else:
-                _add_directive(request, Word.at(line).cut(len("#SBATCH")))
-        elif text.strip()[:1] not in ("", "#"):
-            first_command = first_command or line
-            opened = re.search(r"<<-?\s*['\"\\]?(\w+)", text)
-            heredoc = opened[1] if opened else None
+        if not line.text.startswith("#SBATCH"):
+            is_command = line.text.strip()[:1] not in ("", "#")
+            first_command = first_command or (line if is_command else None)
+        elif not first_command:
+            _add_directive(request, Word.at(line).cut(len("#SBATCH")))
+        # In a here-document or a string, it belongs to a job script that this one writes.
+        elif (node := tree.descendant_for_byte_range(line.start, line.start + 1)) and (
+            node.type == "comment"
+        ):
+            ignored.append(line)
     return (
         Batch(source, request, ignored, first_command)
         if request.values or request.unknown or ignored

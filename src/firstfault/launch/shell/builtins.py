@@ -91,6 +91,14 @@ def run_builtin(name: str, arguments: Sequence[Word], scope: Scope) -> bool:
     return True
 
 
+def files_changed(name: str, arguments: Sequence[Word]) -> Sequence[Word]:
+    """The arguments that may name a file which the command writes."""
+    in_place = any(re.match(r"-[A-Za-z]{0,2}i|--in-?place", word.text) for word in arguments)
+    if name == "tee" or (name in ("sed", "perl", "yq") and in_place):
+        return arguments
+    return arguments[-1:] if name in ("cp", "mv", "ln") else ()
+
+
 def _after_cd(target: Word, folders: tuple[Path, ...]) -> tuple[Path, ...]:
     """A folder that this machine lacks is most likely the cluster's copy of the one we are in."""
     moved = (folder / target.text for folder in folders if target.known)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple, Protocol
 
 from tree_sitter import Node
 
 from firstfault.launch.shell.builtins import assigned_in, calculate, decide
-from firstfault.launch.shell.expansion import expand, expand_whole
+from firstfault.launch.shell.expansion import arithmetic, expand, expand_whole
 from firstfault.launch.shell.scope import Scope
 from firstfault.launch.shell.syntax import parse, split_lines, tokens
-from firstfault.launch.text import Word
+from firstfault.launch.text import PER_NODE, Word
 
 MOST_TURNS = 16  # of nested loops together; beyond that, one turn stands for all
 _SIMPLE = ("command", "declaration_command", "unset_command")
@@ -25,7 +26,6 @@ class Statement(NamedTuple):
 
     text: Word
     heredoc: Word | None  # expanded
-    in_background: bool
 
 
 class Shell(Protocol):
@@ -41,7 +41,6 @@ class Flow:
         self.code, self.shell = code, shell
         self.root = parse(code.text)
         self.redirects: dict[int, list[Node]] = {}  # by where their command ends
-        self.in_background = False
         self.turns = 1
 
     def written(self, node: Node) -> Word:
@@ -55,9 +54,7 @@ class Flow:
             if not node.is_named or node.type == "comment":
                 continue
             if node.next_sibling and node.next_sibling.type == "&":
-                before, self.in_background = self.in_background, True
-                self.run(node, scope.copy())
-                self.in_background = before
+                self.run(node, _background(scope))
             else:
                 result = self.run(node, scope)
         return result
@@ -93,7 +90,9 @@ class Flow:
         if body is None:
             return None
         self.redirects[body.end_byte] = node.children_by_field_name("redirect")
-        return self.run(body, scope)
+        # The grammar puts the `&` of `bash <<END &` inside the here-document.
+        opening = self.written(node).text[body.end_byte - node.start_byte :].partition("\n")[0]
+        return self.run(body, _background(scope) if re.search(r"<<.*& *$", opening) else scope)
 
     def _statement(self, node: Node, scope: Scope) -> Statement:
         parts, heredoc = [self.written(node)], None
@@ -104,7 +103,7 @@ class Flow:
             heredoc = self._heredoc(redirect, scope)
             for child in redirect.children:
                 parts += [Word.of(" "), self.written(child)] * (child.type == "file_redirect")
-        return Statement(Word.joined(parts), heredoc, self.in_background)
+        return Statement(Word.joined(parts), heredoc)
 
     def _heredoc(self, redirect: Node, scope: Scope) -> Word | None:
         parts = {child.type: child for child in redirect.children}
@@ -124,10 +123,21 @@ class Flow:
         # `cd x && launch` is read as going well; `[ test ] && A=1` may go either way.
         if first is not None or (goes_on_after and left.type in _SIMPLE and self._is_set_up(left)):
             return self.run(right, scope)
-        taken = scope.copy()
+        passed_over = scope.copy()
+        self._note_test([left], passed_over)
+        taken = passed_over.copy()
         second = self.run(right, taken)
-        scope.join([taken, scope.copy()])
+        scope.join([taken, passed_over])
         return second if second is not None and second != goes_on_after else None
+
+    def _note_test(self, test: Iterable[Node], scope: Scope) -> None:
+        """A test on the task's own number or name sends the tasks different ways."""
+        for node in test if scope.role == "task" else ():
+            text = self.written(node)
+            read = expand_whole(text, scope.copy(), quoted=True).text
+            if text.text.startswith("(("):  # where a name needs no `$`
+                read = arithmetic(text, scope.copy()).text
+            scope.on_some_tasks |= PER_NODE in read
 
     def _is_set_up(self, node: Node) -> bool:
         return self.written(node).text.startswith(("cd ", "source ", ". ", "module ", "conda "))
@@ -139,6 +149,7 @@ class Flow:
         for children in (own, *(clause.children for clause in clauses)):
             then = next((at for at, child in enumerate(children) if child.type == "then"), 0)
             result = self.run_all(children[:then], rest)
+            self._note_test(children[:then], rest)
             if result is not False:
                 outcomes.append(rest.copy())
                 self.run_all(children[then:], outcomes[-1])
@@ -151,20 +162,21 @@ class Flow:
     def _case_statement(self, node: Node, scope: Scope) -> None:
         subject = node.child_by_field_name("value")
         value = expand_whole(self.written(subject), scope).known if subject else None
-        outcomes = []
+        outcomes, entry = [], scope.copy()
+        self._note_test(filter(None, [subject]), entry)
         for item in (child for child in node.children if child.type == "case_item"):
             labels = item.children_by_field_name("value")
             patterns = [self.written(label).text.strip("\"'") for label in labels]
             unsure = value is None or any("$" in pattern for pattern in patterns)
             matches = any(fnmatchcase(value or "", p) for p in patterns) and not unsure
             if unsure or matches:
-                outcomes.append(scope.copy())
+                outcomes.append(entry.copy())
                 self.run_all((c for c in item.children if c not in labels), outcomes[-1])
             if matches or "*" in patterns:
                 break
         else:
-            outcomes.append(scope.copy())
-        scope.join(outcomes or [scope.copy()])
+            outcomes.append(entry)
+        scope.join(outcomes or [entry])
 
     def _for_statement(self, node: Node, scope: Scope) -> None:
         variable, body = node.child_by_field_name("variable"), node.child_by_field_name("body")
@@ -210,3 +222,7 @@ class Flow:
         name, body = node.child_by_field_name("name"), node.child_by_field_name("body")
         if name and body:
             self.shell.define(self.written(name).text, self, body)
+
+
+def _background(scope: Scope) -> Scope:
+    return replace(scope.copy(), in_background=True)

@@ -23,6 +23,7 @@ Role = Literal["batch", "task", "unknown"]
 Value = Word | list[Word]
 LONGEST_VALUE = 20_000
 _NODE_IDS = ("SLURM_NODEID", "SLURM_PROCID")
+OF_EACH_TASK = (*_NODE_IDS, "SLURM_LOCALID", "HOSTNAME", "SLURMD_NODENAME")
 
 
 @dataclass
@@ -37,6 +38,8 @@ class Scope:
     wrappers: tuple[Wrapper, ...] = ()  # what started this shell
     allocation: Options | None = None
     exports_all: bool = False
+    in_background: bool = False
+    on_some_tasks: bool = False  # past a test that only some of srun's tasks may pass
     ended: bool = False
 
     def copy(self) -> Scope:
@@ -56,7 +59,7 @@ class Scope:
             return Word.of(self.fresh)
         if name in _NODE_IDS and self.role == "batch":
             return Word.of(BATCH_NODE_ID)
-        if name in (*_NODE_IDS, "HOSTNAME", "SLURMD_NODENAME"):
+        if name in OF_EACH_TASK:
             return Word.of(self.own)
         return Word.of(UNKNOWN)
 
@@ -98,6 +101,8 @@ class Scope:
             role=self.role,
             wrappers=self.wrappers + wrappers,
             allocation=self.allocation,
+            in_background=self.in_background,
+            on_some_tasks=self.on_some_tasks,
         )
 
     def join(self, branches: list[Scope]) -> None:
@@ -106,6 +111,8 @@ class Scope:
         if not live:
             self.ended = True
             return
+        if len(live) < len(branches):
+            self.on_some_tasks = any(branch.on_some_tasks for branch in live)
         variables: dict[str, Value] = {}
         for name in dict.fromkeys(name for branch in live for name in branch.variables):
             first, *others = (branch.get(name) for branch in live)

@@ -38,14 +38,25 @@ def parse(text: str) -> tree_sitter.Node:
 
 
 def bash_refusal(source: Source) -> tuple[Span, str] | None:
-    """The grammar refuses some valid scripts, so bash has the last word. `-n` runs nothing."""
+    """The grammar refuses some valid scripts, so bash has the last word."""
+    refusal = _bash_complaint(source.text) if parse(source.text).has_error else None
+    # bash reads as it goes, so it never sees the notes that people keep after the last `exit`.
+    end = re.search(r"(?m)^exit\b.*", source.text)
+    if not refusal or (end and not _bash_complaint(source.text[: end.end()])):
+        return None
+    last = source.text.rstrip().count("\n")
+    return source.line_span(min(refusal[0] - 1, last)), refusal[1]
+
+
+def _bash_complaint(text: str) -> tuple[int, str] | None:
+    """The line and the message of `bash -n`, which runs nothing."""
     bash = shutil.which("bash")
     if not bash:
         return None
     try:
         done = subprocess.run(
             [bash, "--norc", "-n", "-O", "extglob"],
-            input=source.text.encode(errors="replace"),
+            input=text.encode(errors="replace"),
             capture_output=True,
             env={"LC_ALL": "C"},
             timeout=10,
@@ -53,10 +64,7 @@ def bash_refusal(source: Source) -> tuple[Span, str] | None:
     except (OSError, subprocess.TimeoutExpired):
         return None
     said = re.search(r"line (\d+): (?!warning)(.*)", done.stderr.decode(errors="replace"))
-    if not done.returncode or not said:
-        return None
-    last = source.text.rstrip().count("\n")
-    return source.line_span(min(int(said[1]) - 1, last)), said[2]
+    return (int(said[1]), said[2]) if done.returncode and said else None
 
 
 def end_of_group(text: str, start: int) -> int:

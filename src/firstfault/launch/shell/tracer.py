@@ -11,8 +11,8 @@ from typing import NamedTuple
 from tree_sitter import Node
 
 from firstfault.launch.description import Launch
-from firstfault.launch.inputs.files import Files
-from firstfault.launch.launchers.program import describe
+from firstfault.launch.inputs.files import Files, path_key
+from firstfault.launch.launchers.program import describe, launcher_of
 from firstfault.launch.launchers.wrappers import REMOTE, SHELLS, Unwrapped, program_name, unwrap
 from firstfault.launch.options import Options
 from firstfault.launch.recognise import SHELL_SUFFIXES
@@ -24,16 +24,18 @@ from firstfault.launch.shell.builtins import (
     assigned_in,
     decide,
     declare,
+    files_changed,
     run_builtin,
 )
 from firstfault.launch.shell.expansion import expand, expand_whole
 from firstfault.launch.shell.flow import Flow, Statement
-from firstfault.launch.shell.scope import Scope
+from firstfault.launch.shell.scope import OF_EACH_TASK, Scope
 from firstfault.launch.shell.syntax import split_command
 from firstfault.launch.text import Source, Span, Word
 from firstfault.model.errors import InputError
 
-MOST_COMMANDS, DEEPEST = 20_000, 8
+MOST_COMMANDS, MOST_LAUNCHES, DEEPEST = 5_000, 100, 8
+_BYTES_PER_COMMAND = 200  # what entering a script or function costs, whatever it holds
 SPREADERS = ("srun", "mpirun", *REMOTE)
 
 
@@ -43,6 +45,7 @@ class Start(NamedTuple):
     launch: Launch
     allocation: Options | None = None
     in_background: bool = False
+    on_some_tasks: bool = False
 
 
 class Stray(NamedTuple):
@@ -62,6 +65,7 @@ class Trace:
     strays: list[Stray] = field(default_factory=list)
     written: dict[str, Source | None] = field(default_factory=dict)
     unparsed: list[Span] = field(default_factory=list)
+    has_more_starts: bool = False  # than MOST_LAUNCHES
     reaches_other_nodes: bool = False  # through something that could not be followed
 
 
@@ -76,7 +80,7 @@ def trace_command(
 ) -> Trace:
     tracer = _Tracer(files, "the command")
     scope = Scope((folder,), dict(environment), set(environment))
-    tracer.start(words, scope, Statement(Word.of(""), None, False))
+    tracer.start(words, scope, Statement(Word.of(""), None))
     return tracer.trace
 
 
@@ -105,8 +109,9 @@ class _Tracer:
             self.trace.batches.append(batch)
         if batch or flags is not None:
             written, given = batch.request if batch else Options(), flags or Options()
-            complete = written.complete and given.complete
-            _enter_job(scope, Options(written.values | given.values, complete=complete))
+            # Flags that cannot be seen may override any directive.
+            values = written.values | given.values if given.complete else given.values
+            _enter_job(scope, Options(values, complete=written.complete and given.complete))
         self.run_code(Word.at(Span(source, 0, len(source.text))), scope, source)
 
     def run_code(self, code: Word, scope: Scope, key: object) -> None:
@@ -117,6 +122,7 @@ class _Tracer:
         if key in self.active or len(self.active) >= DEEPEST:
             self.trace.reaches_other_nodes = True  # such as `srun bash $0`
             return
+        self._spend((node.end_byte - node.start_byte) // _BYTES_PER_COMMAND)
         self.active.append(key)
         try:
             flow.run(node, scope)
@@ -124,12 +130,15 @@ class _Tracer:
             raise InputError(f"{self.name}: too deeply nested to follow") from None
         self.active.pop()
 
-    def execute(self, statement: Statement, scope: Scope) -> bool | None:
-        self.commands_left -= 1
+    def _spend(self, commands: int) -> None:
+        self.commands_left -= commands
         if self.commands_left < 0:
             raise InputError(
                 f"{self.name}: runs over {MOST_COMMANDS:,} commands, too many to follow"
             )
+
+    def execute(self, statement: Statement, scope: Scope) -> bool | None:
+        self._spend(1)
         written, outputs = split_command(statement.text)
         settings = next((at for at, w in enumerate(written) if not ASSIGNMENT.match(w.text)), None)
         previous, self.last_launch = self.last_launch, None
@@ -154,6 +163,8 @@ class _Tracer:
         if not words:
             return None
         name = words[0].text
+        for path in files_changed(name, words[1:]):
+            self._write(path, None)
         if name in ("true", ":", "false"):
             return name != "false"
         if name == "read" and statement.heredoc and "-d" in (word.text for word in words):
@@ -175,7 +186,7 @@ class _Tracer:
     def _write(self, path: Word, text: Word | None) -> None:
         first = text.origins[0] if text and text.known else None
         made = text and first and Source(first.source.name, text.text, first.line)
-        self.files.written[path.text] = made or None
+        self.files.written[path_key(path)] = made or None
 
     def _call(self, name: str, arguments: list[Word], scope: Scope) -> None:
         flow, body = self.functions[name]
@@ -203,27 +214,27 @@ class _Tracer:
 
     def start(self, words: list[Word], scope: Scope, statement: Statement) -> None:
         unwrapped = unwrap(words, scope.environment())
-        names = [wrapper.name for wrapper in unwrapped.wrappers]
         if self._enter_shell(unwrapped, scope, statement.heredoc):
             return
+        self.trace.commands.append(words)
+        if launcher_of(unwrapped.command) == "other":
+            self.trace.reaches_other_nodes |= _may_reach_other_nodes(words, unwrapped)
+        elif len(self.trace.starts) >= MOST_LAUNCHES:
+            self.trace.has_more_starts = True
+        else:
+            self._launch(unwrapped, scope, statement)
+
+    def _launch(self, unwrapped: Unwrapped, scope: Scope, statement: Statement) -> None:
         allocation = scope.allocation
         for wrapper in unwrapped.wrappers:
             allocation = wrapper.options if wrapper.name in ("salloc", "sbatch") else allocation
         whole = unwrapped._replace(wrappers=scope.wrappers + unwrapped.wrappers)
         launch = describe(whole, scope.folders, self.files, allocation)
-        if launch.launcher != "other" and (launch.script_words or launch.launcher != "python"):
-            self.trace.starts.append(Start(launch, allocation, statement.in_background))
+        if launch.script_words or launch.launcher != "python":  # `python -c` is no launch
+            start = Start(launch, allocation, scope.in_background, scope.on_some_tasks)
+            self.trace.starts.append(start)
             self.last_launch = statement.text
             self.trace.launch_texts.append(statement.text)
-        else:
-            rest = unwrapped.command
-            spreads = (
-                set(names) & set(SPREADERS) and rest and (rest[0].is_hole or "/" in rest[0].text)
-            )
-            is_opaque = words[0].is_hole and not any(word.text.endswith(".py") for word in words)
-            if spreads or is_opaque or program_name(words[0]) in REMOTE:
-                self.trace.reaches_other_nodes = True
-        self.trace.commands.append(words)
 
     def _enter_shell(self, unwrapped: Unwrapped, scope: Scope, heredoc: Word | None) -> bool:
         """Follow the command if it is a shell or a shell script."""
@@ -251,6 +262,16 @@ class _Tracer:
         return True
 
 
+def _may_reach_other_nodes(words: Sequence[Word], unwrapped: Unwrapped) -> bool:
+    """Whether a command that starts no launcher that can be seen may start one elsewhere."""
+    rest = unwrapped.command
+    is_spread = any(wrapper.name in SPREADERS for wrapper in unwrapped.wrappers)
+    if is_spread and rest and (rest[0].is_hole or "/" in rest[0].text):
+        return True
+    is_opaque = words[0].is_hole and not any(word.text.endswith(".py") for word in words)
+    return is_opaque or program_name(words[0]) in REMOTE
+
+
 def _shell_flags(words: list[Word]) -> tuple[str, list[Word]]:
     """A shell's one-letter flags, and the words after them."""
     flags = ""
@@ -276,7 +297,7 @@ def _enter_task(scope: Scope, wrapper: str) -> None:
     if srun and {"nodes", "ntasks", "ntasks_per_node", "nodelist"} & srun.options.values.keys():
         # A step of its own size has its own counts; those of the job stay.
         scope.forget(("SLURM_NNODES", "SLURM_NTASKS", "SLURM_NTASKS_PER_NODE"))
-    for name in ("SLURM_NODEID", "SLURM_PROCID", "HOSTNAME", "SLURMD_NODENAME"):
+    for name in OF_EACH_TASK:
         scope.variables.pop(name, None)
 
 

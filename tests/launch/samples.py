@@ -155,3 +155,12 @@ def timeout_is(seconds, group="torch.distributed.group.WORLD"):
     """A line that fails unless the group has that timeout."""
     timeout = f'{group}._get_backend(torch.device("cpu")).options._timeout'
     return f'assert {timeout}.total_seconds() == {seconds}, "another" + " timeout"'
+
+
+TWO_MACHINES = "num_machines: 2\nmachine_rank: 0\nmain_process_ip: 10.0.0.1"
+DOOMED = config(more=TWO_MACHINES, processes=1)
+ZERO = [("zero-processes-per-node", "error")]
+SPREAD = trainer_script(
+    "ddp_timeout=9",
+    before="Accelerator()\nmodel = AutoModel.from_pretrained('m', device_map='auto')",
+)
