@@ -3,6 +3,7 @@
 import json
 import sys
 
+from tests.cluster.slurm import wait_for
 from tests.schemas import validate
 
 PORT = 29500
@@ -24,6 +25,14 @@ def static(node, nodes=2, rank=None, master="10.77.0.1", each=1):
 def c10d(endpoint="node01:29400", nodes=2, run_id="job"):
     flags = f"--nnodes {nodes} --rdzv-backend c10d --rdzv-endpoint {endpoint} --rdzv-id {run_id}"
     return ["torchrun", *flags.split(), "train.py"]
+
+
+def with_a_hasty_leader(nodes, launch_for, timeout):
+    """The others already wait when the leader starts, so a short timeout loses none of them."""
+    leader, *others = nodes
+    started = [node.start(check(*launch_for(node))) for node in others]
+    wait_for(lambda: all("rendezvous" in each.err for each in started), "the other nodes")
+    return [leader.run(check(*launch_for(leader), timeout=timeout)), *(p.finish() for p in started)]
 
 
 class Verdict:

@@ -6,13 +6,25 @@ from firstfault.check.node.survey import Profile
 from firstfault.check.plan import Seat
 from firstfault.check.verdict import conclude
 
+JOB = {"SLURM_JOB_ID": "41", "SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_NODELIST": "gpu[07-08]"}
+BATCH = JOB | {"SLURM_PROCID": "0", "SLURM_NTASKS": "2"}
+STEP = JOB | {
+    "SLURM_STEP_ID": "0",
+    "SLURM_STEP_NODELIST": "gpu[07-08]",
+    "SLURM_STEP_NUM_TASKS": "16",
+}
+STEP |= {"SLURM_PROCID": "11", "SLURM_LOCALID": "3"}
+
 
 def member(index, size=2, seat=None, address=None, **fields):
     host = fields.pop("host", f"node{index + 1:02}")
     own = Interface("eth0", f"10.0.0.{index + 1}", mtu=1500, megabits=10_000)
     offered = own._replace(address=address) if address else own
     claims = {"size": size, "least": size, "rank": index, "host": "10.0.0.1", "port": 29500}
-    defaults = {"gloo": Choice(offered, f"{host} resolves to {offered.address}"), "route": own}
+    defaults = {
+        "gloo": Choice(offered, f"{host} resolves to {offered.address}", "own-name"),
+        "route": own,
+    }
     return Profile(host, host, Seat(**claims | (seat or {})), **defaults | fields)
 
 

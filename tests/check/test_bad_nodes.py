@@ -40,7 +40,7 @@ def test_one_node_of_three_whose_link_gives_out_under_load(nodes):
     cluster[1].firewall(
         f"iifname eth0 tcp sport != {PORT} quota over 300 kbytes reject with tcp reset"
     )
-    verdict = agreed(cluster.run(lambda node: check(*static(node, 3), timeout=8)))
+    verdict = agreed(cluster.run(lambda node: check(*static(node, 3), timeout=6)))
     words = verdict.finding("bad-node", ["node02"])
     assert "Exclude list: node02" in words
     assert "fails with node01" in words and "fails with node03" in words

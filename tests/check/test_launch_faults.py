@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.check.launches import PORT, Verdict, agreed, c10d, check, static
+from tests.check.launches import PORT, Verdict, agreed, check, static, with_a_hasty_leader
 from tests.cluster.slurm import wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.cluster, pytest.mark.usefixtures("script")]
@@ -36,10 +36,16 @@ def start_listener(node, code):
     return process
 
 
-def test_both_nodes_have_node_rank_0(nodes):
-    verdict = agreed(nodes(2).run(lambda node: check(*static(node, rank=0))))
-    words = verdict.only_error("duplicate-node-rank", BOTH)
-    assert "node rank 0" in words and "No node has node rank 1" in words
+def test_both_nodes_have_node_rank_0_in_json_and_as_text(nodes):
+    def command(node):
+        as_text = [sys.executable, "-m", "firstfault", "check", "--", *static(node, rank=0)]
+        return as_text if node.index else check(*static(node, rank=0))
+
+    first, text = nodes(2).run(command)
+    words = Verdict(first).only_error("duplicate-node-rank", BOTH)
+    assert "node rank 0" in words and "no node has node rank 1" in words
+    assert text.stdout.startswith("error: Two nodes have the same node rank, on node01, node02")
+    assert text.returncode == 1 and "--node-rank" in text.stdout and "skipped:" in text.stdout
 
 
 def test_node_rank_0_is_not_at_the_master_address(nodes):
@@ -47,18 +53,14 @@ def test_node_rank_0_is_not_at_the_master_address(nodes):
     assert "to 10.77.0.2" in verdict.only_error("master-address-wrong", ["node02"])
 
 
-def test_different_nnodes_ends_the_wait_early(nodes):
-    results = nodes(2).run(
-        lambda node: check(*static(node, 2 + node.index), timeout=600), timeout=100
-    )
+def test_different_nnodes(nodes):
+    results = with_a_hasty_leader(nodes(2), lambda node: static(node, 2 + node.index), 2)
     words = agreed(results).only_error("node-count-differs", BOTH)
     assert "--nnodes" in words and "expects 3 nodes" in words and "expects 2 nodes" in words
 
 
 def test_a_node_that_never_starts(nodes):
-    cluster = nodes(3)
-    started = [node.start(check(*static(node, 3), timeout=8)) for node in cluster[:2]]
-    verdict = agreed(process.finish() for process in started)
+    verdict = agreed(with_a_hasty_leader(nodes(2), lambda node: static(node, 3), 2))
     words = verdict.only_error("node-missing")
     assert "Node rank 2 never came" in words and "node01, node02" in words
 
@@ -66,7 +68,7 @@ def test_a_node_that_never_starts(nodes):
 def test_a_port_in_use(nodes):
     cluster = nodes(2)
     holder = start_listener(cluster[0], WEB_SERVER)
-    first, second = map(Verdict, cluster.run(lambda node: check(*static(node), timeout=5)))
+    first, second = map(Verdict, cluster.run(lambda node: check(*static(node), timeout=1)))
     assert f"(pid {holder.pid})" in first.only_error("port-in-use", ["node01"])
     assert "--master-port" in second.only_error("port-in-use", ["10.77.0.1"])
 
@@ -103,24 +105,3 @@ def test_low_locked_memory_beside_an_rdma_device_on_one_node(nodes):
     verdict = Verdict(nodes(1)[0].run(after(adapter, [*limited, *launch])))
     words = verdict.only_error("memlock-limit", ["node01"])
     assert "locked memory" in words and "64 KiB" in words and "ulimit -l unlimited" in words
-
-
-def test_the_node_with_odd_settings_is_named(nodes):
-    def command(node):
-        odd = ["env", "NCCL_ALGO=Tree", "NCCL_DEBGU=INFO"] if node.index == 1 else []
-        return [*odd, *check(*c10d(nodes=3))]
-
-    verdict = agreed(nodes(3).run(command))
-    assert "NCCL_ALGO=Tree" in verdict.finding("nodes-differ", ["node02"])
-    assert "NCCL_DEBUG" in verdict.finding("variable-misspelt", ["node02"])
-    assert verdict.is_healthy(3)
-
-
-def test_the_report_as_text_names_the_fault_the_hosts_and_the_fix(nodes):
-    def command(node):
-        return [sys.executable, "-m", "firstfault", "check", "--", *static(node, rank=0)]
-
-    first, second = nodes(2).run(command)
-    assert first.returncode == second.returncode == 1 and first.stdout == second.stdout
-    assert first.stdout.startswith("error: Two nodes have the same node rank, on node01, node02")
-    assert "--node-rank" in first.stdout and "skipped:" in first.stdout

@@ -1,24 +1,10 @@
 import shlex
-import shutil
-import subprocess
 
 import pytest
 
 from firstfault.check.plan import make_plan
-from firstfault.check.relay import inner_check, relayed
-from firstfault.check.schedulers import expand_hosts
-from tests.check.samples import gaps
-from tests.cluster.slurm import CONFIG
-from tests.needs import need
+from tests.check.samples import BATCH, STEP, gaps
 
-JOB = {"SLURM_JOB_ID": "41", "SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_NODELIST": "gpu[07-08]"}
-BATCH = JOB | {"SLURM_PROCID": "0", "SLURM_NTASKS": "2"}
-STEP = JOB | {
-    "SLURM_STEP_ID": "0",
-    "SLURM_STEP_NODELIST": "gpu[07-08]",
-    "SLURM_STEP_NUM_TASKS": "16",
-}
-STEP |= {"SLURM_PROCID": "11", "SLURM_LOCALID": "3"}
 TORCH = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "main", "MASTER_PORT": "1234"}
 MPI = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2"}
 KUBEFLOW = TORCH | {"PET_NNODES": "2", "PET_NODE_RANK": "1", "PET_MASTER_ADDR": "pod-0"}
@@ -66,6 +52,22 @@ def test_deepspeed_without_ssh_takes_this_nodes_slots_from_the_hostfile(tmp_path
     flags = ["--hostfile", str(tmp_path / "hosts"), "--no_ssh", "--node_rank=1", "--master_addr=a"]
     plan = make_plan(["deepspeed", *flags, "t.py"], {})
     assert (plan.seat.size, plan.seat.rank, plan.processes, plan.hosts) == (2, 1, 4, ("a", "b"))
+    assert plan.environment["CUDA_VISIBLE_DEVICES"] == "0,1,2,3"
+
+
+def test_gpus_that_the_user_has_hidden_stay_hidden():
+    plan = make_plan(["deepspeed", "--num_gpus", "2", "t.py"], {"CUDA_VISIBLE_DEVICES": ""})
+    assert plan.environment["CUDA_VISIBLE_DEVICES"] == ""
+
+
+def test_accelerate_takes_its_seat_and_its_gpus_from_the_config_file(tmp_path):
+    (tmp_path / "node.yaml").write_text(
+        "compute_environment: LOCAL_MACHINE\ndistributed_type: MULTI_GPU\nnum_machines: 2\n"
+        "num_processes: 4\nmachine_rank: 1\nmain_process_ip: a\nmain_process_port: 7\ngpu_ids: 2,3\n"
+    )
+    plan = make_plan(["accelerate", "launch", f"--config_file={tmp_path}/node.yaml", "t.py"], {})
+    assert (plan.seat.size, plan.seat.rank, plan.seat.endpoint, plan.processes) == (2, 1, "a:7", 2)
+    assert plan.environment["CUDA_VISIBLE_DEVICES"] == "2,3"
 
 
 @pytest.mark.parametrize(
@@ -96,53 +98,3 @@ def test_a_shell_hands_on_what_it_exports_but_not_what_it_computes():
 def test_the_python_of_an_environment_manager():
     plan = make_plan(shlex.split("uv run --extra gpu torchrun t.py"), {})
     assert plan.pythons == (("uv", "run", "--extra", "gpu", "python"),)
-
-
-def relay(line, variables=BATCH):
-    command = shlex.split(line)
-    return relayed(command, variables, 5.0)
-
-
-def test_srun_starts_the_check_in_place_of_the_job():
-    inner = inner_check(["env", "A=b c", "torchrun", "t.py"], 5.0)
-    assert relay("srun -N 2 env 'A=b c' torchrun t.py") == [
-        "srun",
-        "-N",
-        "2",
-        "--output=all",
-        "--error=all",
-        *inner,
-    ]
-    assert relay("srun bash -c 'torchrun t.py'")[-3:] == ["bash", "-c", "torchrun t.py"]
-    assert relay("")[:3] == ["srun", "--overlap", "--nodes=2"]
-    assert relay("", STEP) is None
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "srun -n1 python a.py : -n1 python b.py",
-        "srun --multi-prog layout.conf",
-        "salloc -N2 srun python t.py",
-        "mpirun -np 2 ./train --config settings.py",
-        "sbatch job.sh",
-        "srun",
-        "bash -c 'srun python t.py'",
-    ],
-)
-def test_nothing_is_relayed_that_could_start_the_users_program(line):
-    assert relay(line) is None
-
-
-@pytest.mark.parametrize("hostlist", ["a", "gpu[08-11,15],login", "r[1-2]-n[9-10]", "x[098-101]"])
-def test_host_lists_expand_as_slurm_expands_them(tmp_path, hostlist):
-    need(shutil.which("scontrol"), "Slurm")
-    (tmp_path / "slurm.conf").write_text(
-        CONFIG.format(folder=tmp_path, first="localhost", names="n1")
-    )
-    printed = subprocess.check_output(
-        [shutil.which("scontrol"), "show", "hostnames", hostlist],
-        env={"SLURM_CONF": str(tmp_path / "slurm.conf")},
-        text=True,
-    )
-    assert list(expand_hosts(hostlist)) == printed.split()

@@ -32,6 +32,12 @@ def test_a_cause_that_only_a_peer_knows_still_fails_the_check():
     assert report(a=fault("from-a-newer-release", "error", ["a"], [])).has_error
 
 
+def test_evidence_that_is_left_out_is_counted():
+    verdict = report(a=fault("bad-node", "error", ["a"], [seen("a", str(at)) for at in range(40)]))
+    assert len(verdict.findings[0].evidence) == 32
+    assert verdict.skipped[0].what == "8 more lines of evidence for bad-node"
+
+
 def test_verdicts_of_nodes_that_never_met():
     one, other = report(a=fault("node-missing", "error", [], [])), Findings(passed=("x", "y"))
     both = combine([one, one, other, Findings(passed=("y",))])

@@ -14,8 +14,8 @@ LONGEST_TIMEOUT = 86_400
 def check_launch(
     command: Sequence[str],
     *,
-    timeout: float = 60.0,
-    progress: Callable[[str], None] | None = None,
+    timeout: float,
+    progress: Callable[[str], None],
     known: Findings | None = None,
 ) -> Findings:
     """Call this on every node. When it returns, every node has let go of the rendezvous port.
@@ -29,23 +29,23 @@ def check_launch(
         raise InputError("check needs Linux; on Windows, run it inside WSL")
     from firstfault.catalogue.loader import load
     from firstfault.check import relay
-    from firstfault.check.notes import Notes, skipped
+    from firstfault.check.notes import ENDED_EARLY, Notes, skipped
     from firstfault.check.patience import Patience
     from firstfault.check.plan import make_plan
     from firstfault.check.session import Session
     from firstfault.check.verdict import combine, conclude
 
     patience = Patience(timeout)
-    known, say = known or Findings(), progress or (lambda stage: None)
+    known = known or Findings()
     notes = Notes(findings=known.findings, skipped=known.skipped)
     argv = relay.relayed(command, os.environ, timeout)
     if argv is None:
-        return Session(command, make_plan(command, os.environ), patience, say).run(notes)
+        return Session(command, make_plan(command, os.environ), patience, progress).run(notes)
     if notes.has_error:
-        outcome: list[Findings] | Notes = skipped("the nodes", "an error ended the check early")
+        outcome: list[Findings] | Notes = skipped("the nodes", ENDED_EARLY)
     else:
-        say(f"starting the check on the nodes with {argv[0]}")
-        outcome = relay.gather(argv, patience, say)
+        progress(f"starting the check on the nodes with {argv[0]}")
+        outcome = relay.gather(argv, patience, progress)
     if isinstance(outcome, Notes):
         return conclude(notes + outcome, [], load(), None)
     return combine([*outcome, Findings(known.findings, known.skipped)])

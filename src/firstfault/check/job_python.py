@@ -16,13 +16,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 AGENT = Path(__file__).with_name("agent")
 FORK_SECONDS = 20.0
 LOG_TAIL = 6000
 
 
 class AgentError(Exception):
-    """A call raised, or its process ended."""
+    """A call gave no value. Unless a subclass says otherwise, it raised an exception."""
+
+
+class EndedError(AgentError):
+    def __init__(self) -> None:
+        super().__init__("the process ended")
 
 
 class StuckError(AgentError):
@@ -48,7 +55,7 @@ class Line:
             self.hang_up()  # a late answer must not pass for that of the next call
             raise StuckError(f"no answer in {seconds:.0f} s") from None
         except OSError:
-            raise AgentError("the process ended") from None
+            raise EndedError from None
         answer = json.loads(received)
         if "error" in answer:
             raise AgentError(answer["error"])
@@ -114,23 +121,26 @@ class JobPython:
             self._children.add(child)
         return child
 
-    def end(self, child: Child) -> int | None:
-        """Once this returns, the child's ports are free. Gives the signal that it died of."""
-        assert self._parent
+    def end(self, *children: Child) -> int | None:
+        """Once this returns, their ports are free. Gives a signal that one had already died of."""
         with self._lock:
-            if child not in self._children:
+            living = self._children.intersection(children)
+            if not living:
                 return None
-            self._children.remove(child)
+            assert self._parent
+            self._children -= living
+            pids = [child.pid for child in living]
             try:
-                died_of: int | None = self._parent.call("end", child.pid, seconds=FORK_SECONDS)
+                died_of: int | None = self._parent.call("end", pids, seconds=FORK_SECONDS)
             except AgentError:
                 died_of = None
-            child.connection.close()
+            for child in living:
+                child.hang_up()
+                child.connection.close()
         return died_of
 
     def close(self) -> None:
-        for child in list(self._children):
-            self.end(child)
+        self.end(*self._children)
         if self._process:
             # Nothing has waited for the agent yet, so its id is still that of our own group.
             with suppress(ProcessLookupError, PermissionError):
@@ -151,14 +161,12 @@ class JobPython:
             with suppress(TimeoutError):
                 return self._listener.accept()[0]
             if _has_ended(self._process.pid):
-                raise AgentError("the process ended")
+                raise EndedError
         raise StuckError(f"no answer in {seconds:.0f} s")
 
 
 def _has_ended(pid: int) -> bool:
     """Without reaping it, so that its id cannot pass to another process."""
-    import psutil
-
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.Error:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from firstfault.model.report import QUOTE_LIMIT, Confidence, Evidence, Finding, Severity, Skipped
 
+ENDED_EARLY = "an error ended the check early"
+
 
 @dataclass(frozen=True)
 class Fault:
@@ -19,7 +21,6 @@ class Fault:
     evidence: tuple[Evidence, ...]
     values: Mapping[str, str] = field(default_factory=dict)
     confidence: Confidence = "confirmed"
-    fix: str | None = None  # made for these very nodes; it comes before the entry's own
 
 
 class Passed(NamedTuple):
@@ -63,13 +64,12 @@ def fault(
     evidence: Iterable[Evidence],
     *,
     sure: bool = True,
-    fix: str | None = None,
     **values: object,
 ) -> Notes:
     texts = {name: str(value) for name, value in values.items() if value is not None}
     confidence: Confidence = "confirmed" if sure else "likely"
     named = tuple(dict.fromkeys(hosts))
-    return Notes(faults=(Fault(cause, severity, named, tuple(evidence), texts, confidence, fix),))
+    return Notes(faults=(Fault(cause, severity, named, tuple(evidence), texts, confidence),))
 
 
 def passed(topic: str, detail: str, amount: int = 0) -> Notes:

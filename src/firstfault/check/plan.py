@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
@@ -14,6 +13,7 @@ from firstfault.check.node.network import own_place
 from firstfault.check.notes import Notes, skipped
 from firstfault.launch.command import command_words, read_launch
 from firstfault.launch.description import Launch, Wrapper
+from firstfault.launch.devices import chosen_gpus, is_for_cpu
 from firstfault.launch.launchers.wrappers import (
     CONTAINERS,
     ENVIRONMENT_MANAGERS,
@@ -21,6 +21,7 @@ from firstfault.launch.launchers.wrappers import (
     starts_shell,
     unwrap,
 )
+from firstfault.read.cores import usable_cores
 
 SUMMONED = "FIRSTFAULT_CHECK_SUMMONED"
 PEERS = "the other nodes"
@@ -96,7 +97,7 @@ def make_plan(command: Sequence[str], environment: Mapping[str, str]) -> Plan:
         _pythons(command, launch, variables, in_shell),
         launch,
         is_direct=bool(command) and not in_shell,
-        on_cpu=_is_for_cpu(launch, variables),
+        on_cpu=is_for_cpu(launch),
         hosts=_listed_hosts(launch) or schedulers.slurm_hosts(variables),
     )
     if in_shell:
@@ -105,7 +106,7 @@ def make_plan(command: Sequence[str], environment: Mapping[str, str]) -> Plan:
     if starter := launch.wrapper(*STARTERS, *ALLOCATORS):
         why = f"put `firstfault check --` between {starter.name} and the launcher that it starts"
         return _alone(plan, why)
-    return _with_launcher(plan) if plan.has_launcher else _without_launcher(plan)
+    return _with_its_gpus(_with_launcher(plan)) if plan.has_launcher else _without_launcher(plan)
 
 
 def after_wrapper(command: Sequence[str], *names: str) -> tuple[Sequence[Wrapper], int] | None:
@@ -142,21 +143,11 @@ def _listed_hosts(launch: Launch) -> tuple[str, ...]:
     return tuple(launch.hosts or (launch.hostfile.slots if launch.hostfile else ()))[: launch.nodes]
 
 
-def _is_for_cpu(launch: Launch, variables: Mapping[str, str]) -> bool:
-    return (
-        launch.options.text("nproc_per_node") == "cpu"
-        or (launch.launcher == "accelerate" and "cpu" in launch.options.flags)
-        or launch.engine == "MULTI_CPU"
-        or variables.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
-        or variables.get("DS_ACCELERATOR") == "cpu"
-    )
-
-
 def _with_launcher(plan: Plan) -> Plan:
     launch, meeting = plan.launch, plan.launch.rendezvous
     plan = replace(plan, processes=launch.processes_per_node)
     if launch.options.text("nproc_per_node") == "cpu":
-        plan = replace(plan, processes=os.cpu_count())
+        plan = replace(plan, processes=usable_cores())
     if launch.nodes is None or launch.nodes < 1:
         return _alone(plan, "the command does not show how many nodes there are")
     if meeting.backend not in ("static", "c10d") or meeting.conf.get("store_type") == "file":
@@ -187,6 +178,16 @@ def _with_launcher(plan: Plan) -> Plan:
         told_to_host=None if told is None else told.lower() in ("1", "true", "t", "yes", "y"),
     )
     return replace(plan, seat=seat)
+
+
+def _with_its_gpus(plan: Plan) -> Plan:
+    """The other GPUs of the node may be someone else's, and must be neither judged nor used."""
+    rank = plan.seat.rank
+    is_listed = plan.launch.hostfile and rank is not None and 0 <= rank < len(plan.hosts)
+    gpus = chosen_gpus(plan.launch, plan.hosts[rank or 0] if is_listed else "localhost")
+    if gpus is None or plan.on_cpu or plan.environment.get("CUDA_VISIBLE_DEVICES") == "":
+        return plan
+    return replace(plan, environment={**plan.environment, "CUDA_VISIBLE_DEVICES": gpus})
 
 
 def _without_launcher(plan: Plan) -> Plan:

@@ -6,6 +6,7 @@ import queue
 import re
 import subprocess
 import sys
+import time
 import zlib
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -93,14 +94,20 @@ def gather(
     stages: set[str] = set()
     other: deque[str] = deque(maxlen=6)
     silence = patience.start + patience.silence
+    deadline = time.monotonic() + silence
     try:
-        while (line := lines.get(timeout=silence)) is not None:
+        while (line := lines.get(timeout=max(deadline - time.monotonic(), 0))) is not None:
             if piece := _VERDICT.search(line):
                 pieces[piece[1]][int(piece[2])] = piece[3]
-            elif (stage := _STAGE.search(line)) and stage[1] not in stages:
-                stages.add(stage[1])
-                progress(stage[1].replace("this node", "each node"))
-            elif not stage and line.strip(" -\n"):
+            elif stage := _STAGE.search(line):
+                # Only the nodes' own word counts: srun says "retrying" for as long as it waits.
+                deadline = time.monotonic() + silence
+                if stage[1] not in stages:
+                    stages.add(stage[1])
+                    progress(stage[1].replace("this node", "each node"))
+            elif time.monotonic() > deadline:
+                raise queue.Empty
+            elif line.strip(" -\n"):
                 other.append(line)
     except queue.Empty:
         other.append(f"no word from the nodes in {silence:.0f} s")

@@ -9,13 +9,15 @@ from typing import NamedTuple
 
 MOST_HOSTS = 100_000
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script and the shell of salloc have ids above this
-# rank, size and rank within the node
+# Rank and size, innermost starter first. Inside an allocation mpirun starts its helpers with srun,
+# so its ranks inherit Slurm's variables, which count those helpers.
 _VARIABLES = {
-    "torch": ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
-    "Open MPI": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
-    "Slurm": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
-    "MPI": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
+    "torch": ("RANK", "WORLD_SIZE"),
+    "Open MPI": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    "MPI": ("PMI_RANK", "PMI_SIZE"),
+    "Slurm": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 }
+_MPI_LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
 _LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
 
@@ -34,28 +36,38 @@ def number(environment: Mapping[str, str], name: str) -> int | None:
     return int(text) if text.isdecimal() and len(text) < 19 else None
 
 
-def in_slurm_step(environment: Mapping[str, str]) -> bool:
+def _started_by_srun(environment: Mapping[str, str]) -> bool:
     """Whether srun started this very command. With `--pty`, only one task has the terminal."""
     step = number(environment, "SLURM_STEP_ID")
-    return step is not None and step < _FIRST_SPECIAL_STEP and "SLURM_PTY_PORT" not in environment
+    if step is None or step >= _FIRST_SPECIAL_STEP:
+        return False
+    return not any(name in environment for name in ("SLURM_PTY_PORT", *_MPI_LOCAL_RANKS))
 
 
 def slurm_hosts(environment: Mapping[str, str]) -> tuple[str, ...]:
-    name = "SLURM_STEP_NODELIST" if in_slurm_step(environment) else "SLURM_JOB_NODELIST"
+    name = "SLURM_STEP_NODELIST" if _started_by_srun(environment) else "SLURM_JOB_NODELIST"
     return tuple(itertools.islice(expand_hosts(environment.get(name, "")), MOST_HOSTS))
 
 
 def read_task(environment: Mapping[str, str]) -> Task | None:
     for source, names in _VARIABLES.items():
-        rank, size, local_rank = (number(environment, name) for name in names)
-        if rank is None or not size or (source == "Slurm" and not in_slurm_step(environment)):
+        rank, size = (number(environment, name) for name in names)
+        if rank is None or not size or (source == "Slurm" and not _started_by_srun(environment)):
             continue
         one_node = size in (number(environment, name) for name in _LOCAL_SIZES)
         first = "127.0.0.1" if one_node else next(iter(slurm_hosts(environment)), None)
         job = number(environment, "SLURM_JOB_ID")
         port = number(environment, "MASTER_PORT") or (29500 if job is None else 20000 + job % 10000)
-        return Task(rank, size, local_rank or 0, environment.get("MASTER_ADDR") or first, port)
+        host = environment.get("MASTER_ADDR") or first
+        return Task(rank, size, _local_rank(environment, rank), host, port)
     return None
+
+
+def _local_rank(environment: Mapping[str, str], rank: int) -> int:
+    """Where nothing gives one, scripts take the rank modulo the number of GPUs, and so do we."""
+    of_slurm = ["SLURM_LOCALID"] if _started_by_srun(environment) else []
+    given = (number(environment, name) for name in ("LOCAL_RANK", *_MPI_LOCAL_RANKS, *of_slurm))
+    return next((each for each in given if each is not None), rank)
 
 
 def expand_hosts(hostlist: str) -> Iterator[str]:

@@ -25,8 +25,13 @@ from firstfault.check.peers.summons import Summons
 from firstfault.check.peers.team import Progress, Team, follow
 from firstfault.check.plan import PEERS, Plan
 from firstfault.check.verdict import conclude
-from firstfault.launch.rules.environment import environment_findings
 from firstfault.model.report import Findings, Severity
+
+
+def _not_yet_said(notes: Notes, known: Notes) -> Notes:
+    """A variable that the command sets is seen both there, by lint, and in the environment."""
+    said = {(each.id, each.why) for each in known.findings}
+    return replace(notes, findings=tuple(f for f in notes.findings if (f.id, f.why) not in said))
 
 
 class Session:
@@ -44,7 +49,7 @@ class Session:
             profile = survey(self.machine, self.plan, interpreter, self.patience.start)
             if interpreter.python and self.plan.seat.size > 1:
                 known = self._still_open(known)
-            profile = replace(profile, notes=known + profile.notes + self._settings(known))
+            profile = replace(profile, notes=known + _not_yet_said(profile.notes, known))
             if interpreter.python is None:
                 return self._without_torch(profile)
             try:
@@ -66,14 +71,6 @@ class Session:
         if len(self.plan.hosts) < 2:  # people do try two launchers on one machine
             settled.add("master-address-wrong")
         return replace(known, findings=tuple(f for f in known.findings if f.id not in settled))
-
-    def _settings(self, known: Notes) -> Notes:
-        variables = {**self.plan.environment, **self.machine.nccl_settings()}
-        found = environment_findings(variables, load(), nodes=self.plan.seat.size)
-        if not found:
-            return passed("NCCL settings", "none is misspelt or harmful")
-        said = {(each.id, each.why) for each in known.findings}
-        return Notes(findings=tuple(each for each in found if (each.id, each.why) not in said))
 
     def _without_torch(self, profile: Profile) -> Findings:
         why, seat = "they need torch in the job's Python", self.plan.seat

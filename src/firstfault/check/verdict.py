@@ -26,9 +26,14 @@ def conclude(
     faults = [*shared.faults, *(each for _, notes in by_host for each in notes.faults)]
     findings = [*_worded(faults, catalogue, setting), *shared.findings, *_merged(by_host)]
     findings.sort(key=lambda finding: _SEVERITIES.index(finding.severity))
+    cut = (
+        Skipped(f"{more} more lines of evidence for {each.id}", f"{MOST_EVIDENCE} are shown")
+        for each in findings
+        if (more := len(each.evidence[MOST_EVIDENCE:]))
+    )
     return Findings(
-        tuple(findings),
-        (*shared.skipped, *_skipped(by_host)),
+        tuple(replace(each, evidence=each.evidence[:MOST_EVIDENCE]) for each in findings),
+        (*shared.skipped, *_skipped(by_host), *cut),
         (*(f"{each.topic}: {each.detail}" for each in shared.passed), *_passed(by_host)),
     )
 
@@ -38,7 +43,7 @@ def _worded(
 ) -> Iterable[Finding]:
     alike: dict[object, list[Fault]] = defaultdict(list)
     for each in faults:
-        key = (each.cause, each.severity, each.confidence, each.fix, *each.values.items())
+        key = (each.cause, each.severity, each.confidence, *each.values.items())
         alike[key].append(each)
     for group in alike.values():
         first = group[0]
@@ -46,15 +51,14 @@ def _worded(
         evidence = list(dict.fromkeys(quote for each in group for quote in each.evidence))
         # A node with another release, or its own catalogue, may name a cause that we lack.
         cause = catalogue.get(first.cause) or catalogue["check-incomplete"]
-        finding = cause.finding(
+        yield cause.finding(
             {"exclude": ",".join(hosts), **first.values},
-            evidence=evidence[:MOST_EVIDENCE],
+            evidence=evidence,
             hosts=hosts,
             setting=setting,
             confidence=first.confidence,
             severity=first.severity,
         )
-        yield replace(finding, fixes=(first.fix, *finding.fixes)) if first.fix else finding
 
 
 def _merged(by_host: Sequence[tuple[str, Notes]]) -> Iterable[Finding]:
@@ -68,7 +72,7 @@ def _merged(by_host: Sequence[tuple[str, Notes]]) -> Iterable[Finding]:
         hosts, first = {host for host, _ in group}, group[0][1]
         evidence = list(dict.fromkeys(quote for _, each in group for quote in each.evidence))
         named = first.hosts if hosts == everyone else tuple(sorted(hosts))
-        yield replace(first, hosts=named, evidence=tuple(evidence[:MOST_EVIDENCE]))
+        yield replace(first, hosts=named, evidence=tuple(evidence))
 
 
 def _skipped(by_host: Sequence[tuple[str, Notes]]) -> Iterable[Skipped]:

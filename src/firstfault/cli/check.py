@@ -7,8 +7,8 @@ from pathlib import Path
 
 import click
 
-from firstfault.cli.options import no_redact_option, report_options
-from firstfault.cli.output import check_writable, emit, warn
+from firstfault.cli.options import complete_launch, no_redact_option, report_options
+from firstfault.cli.output import emit, warn
 from firstfault.model.report import Findings
 
 DEFAULT_TIMEOUT = 60.0
@@ -18,21 +18,30 @@ def examine(command: Sequence[str], timeout: float = DEFAULT_TIMEOUT) -> Finding
     """Lint the command and check the nodes, with each stage shown on standard error."""
     from firstfault import api
     from firstfault.check import check_launch
+    from firstfault.render.secrets import mask
 
     known = api.lint(command=command) if command else None
-    return check_launch(
+    findings = check_launch(
         command, timeout=timeout, progress=lambda stage: warn(f"check: {stage}"), known=known
     )
+    return mask(findings)
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.argument("launch", nargs=-1, type=click.UNPROCESSED, metavar="[-- COMMAND...]")
+@click.argument(
+    "launch",
+    nargs=-1,
+    type=click.UNPROCESSED,
+    metavar="[-- COMMAND...]",
+    shell_complete=complete_launch,
+)
 @click.option(
     "--timeout",
     type=float,
     default=DEFAULT_TIMEOUT,
     metavar="S",
-    help="Seconds to wait for the other nodes, and for each stage (default: 60).",
+    help="Seconds to wait for the other nodes, and for each stage (default: 60)."
+    " Importing torch always gets at least 20.",
 )
 @report_options()
 @no_redact_option
@@ -49,9 +58,9 @@ def command(
     Put it before your launch command, on each node or under srun. With no command, it checks
     this node, and the peers that Slurm, MPI or torchrun describe.
 
+    \b
     Example: firstfault check -- torchrun --nnodes 2 --node-rank 0 --master-addr node01 train.py
     """
-    check_writable(output)
     findings = examine(launch, timeout)
     emit(findings, form, output, verbose=verbose, redact=not no_redact)
     return int(findings.has_error)

@@ -1,6 +1,7 @@
 """The real nvidia-ml-py, with a stand-in for the driver's library under it."""
 
 import struct
+from dataclasses import replace
 
 import pynvml
 import pytest
@@ -18,7 +19,9 @@ TORCH = Software("python", {"torch": "2.6.0"}, cuda="12.4", gpus=2)
 class Library:
     """Answers as libnvidia-ml does: a status, with results written through pointers."""
 
-    def __init__(self, start=0, lost=(), ecc=0, used=GIB, remapping=(0, 0), fabric=(3, 0)):
+    def __init__(
+        self, start=0, lost=(), ecc=0, used=GIB, remapping=(0, 0), fabric=(3, 0), **others
+    ):
         def put(*values):
             def write(*arguments):
                 for pointer, value in zip(arguments[-len(values) :], values, strict=True):
@@ -49,6 +52,9 @@ class Library:
             "DeviceGetTotalEccErrors": put(ecc),
             "DeviceGetRemappedRows": put(*remapping),
             "DeviceGetGpuFabricInfo": put({"state": fabric[0], "status": fabric[1]}),
+        } | {
+            name: put(*values) if isinstance(values, tuple) else values
+            for name, values in others.items()
         }
 
     def pointer(self, name):
@@ -85,14 +91,87 @@ def test_healthy_gpus(tmp_path, driver):
         ({"used": 60 * GIB}, ("gpu-busy", "warning")),
         ({"fabric": (2, 0)}, ("fabric-manager-down", "warning")),
         ({"fabric": (3, 999)}, ("fabric-manager-down", "warning")),
-        (
-            {"start": pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH},
-            ("driver-library-mismatch", "error"),
-        ),
     ],
 )
 def test_what_the_driver_reports(tmp_path, driver, state, expected):
     assert set(faults(gpus.examine(machine(tmp_path), driver(**state), TORCH, 2))) == {expected}
+
+
+@pytest.mark.parametrize(
+    "state",
+    [
+        {"fabric": (0, 0)},
+        {"fabric": (3, pynvml.NVML_ERROR_NOT_SUPPORTED)},
+        {"used": 60 * GIB, "DeviceGetMigMode": (1, 1)},
+        {"used": 9 * GIB, "DeviceGetMemoryInfo_v2": ({"total": 80 * GIB, "reserved": 9 * GIB},)},
+        {"DeviceGetRemappedRows": lambda *arguments: pynvml.NVML_ERROR_NO_PERMISSION},
+    ],
+    ids=["no NVSwitch", "no fabric status", "MIG", "the driver's reserve", "not permitted"],
+)
+def test_what_a_healthy_node_may_report(tmp_path, driver, state):
+    assert not gpus.examine(machine(tmp_path), driver(**state), TORCH, 2).faults
+
+
+def test_gpus_that_a_cgroup_denies_are_not_numbered(driver):
+    def handle(index, _):
+        return pynvml.NVML_ERROR_NO_PERMISSION if index.value == 0 else 0
+
+    found = driver(DeviceGetHandleByIndex_v2=handle)
+    assert [gpu.number for gpu in gpus.visible(found.gpus, "0")] == [1]
+
+
+def test_whatever_goes_wrong_in_pynvml_only_skips_the_gpus(driver, monkeypatch):
+    def garbled(handle, buffer, length):
+        buffer.value = b"\xf8\x95"
+
+    assert "NVML failed" in driver(DeviceGetName=garbled).absent
+    monkeypatch.delattr(pynvml, "c_nvmlGpuFabricInfo_t")
+    assert "NVML failed" in driver().absent
+
+
+@pytest.mark.parametrize(
+    ("cuda", "count", "severity"),
+    [("12.4", 0, "error"), ("12.4", 2, "warning"), (None, 0, "warning")],
+)
+def test_a_mismatch_is_an_error_where_it_stops_cuda(tmp_path, driver, cuda, count, severity):
+    found = driver(start=pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
+    notes = gpus.examine(machine(tmp_path), found, replace(TORCH, cuda=cuda, gpus=count), 2)
+    assert faults(notes) == [("driver-library-mismatch", severity)]
+
+
+def test_a_cpu_build_of_torch_may_start_more_processes_than_there_are_gpus(tmp_path, driver):
+    notes = gpus.examine(machine(tmp_path), driver(), replace(TORCH, cuda=None, gpus=0), 8)
+    assert faults(notes) == [("backend-not-built", "warning")] and not notes.passed
+
+
+def test_rocm_beside_an_nvidia_card(tmp_path, driver):
+    notes = gpus.examine(machine(tmp_path), driver(), replace(TORCH, cuda=None, gpus=8), 8)
+    assert not notes.faults and gaps(notes) == ["GPU health and use"]
+
+
+def cards(*used):
+    each = (Gpu(at, uuid=f"GPU-{at}", memory=80, used=amount) for at, amount in enumerate(used))
+    return Driver("550.54", (12, 4), tuple(each))
+
+
+def test_a_mig_instance_is_not_judged_by_the_other_gpus(tmp_path):
+    node = machine(tmp_path, CUDA_VISIBLE_DEVICES="MIG-5c89")
+    notes = gpus.examine(node, cards(70, 0), replace(TORCH, gpus=1, uuids=("5c89",)), 1)
+    assert not notes.faults and gaps(notes) == ["GPU health and use"]
+
+
+def test_the_gpus_are_taken_in_cudas_order(tmp_path):
+    """The first on the bus drives the display."""
+    software = replace(TORCH, gpus=3, uuids=("1", "2", "0"))
+    assert not gpus.examine(machine(tmp_path), cards(70, 0, 0), software, 2).faults
+    assert "GPU 0" in said(gpus.examine(machine(tmp_path), cards(70, 0, 0), software, 3))
+
+
+def test_a_task_is_judged_by_its_own_gpu(tmp_path):
+    first, second = (
+        gpus.examine(machine(tmp_path), cards(0, 70), TORCH, None, at) for at in (0, 1)
+    )
+    assert not first.faults and faults(second) == [("gpu-busy", "warning")]
 
 
 def test_a_gpu_that_the_launch_does_not_use_does_not_count(tmp_path, driver):

@@ -3,11 +3,10 @@ import resource
 import pytest
 
 from firstfault.check.node import rdma
-from tests.check.node.trees import machine
+from tests.check.node.trees import DEVICE_FILE, machine, port
 from tests.check.samples import faults, gaps, said, topics
 
-DEVICE_FILE = {"/dev/infiniband/uverbs0": ""}
-EMPTY, LINK_LOCAL = "0000:" * 7 + "0000", "fe80:0000:0000:0000:0e42:a1ff:fe4e:1b2c"
+LINK_LOCAL = "fe80:0000:0000:0000:0e42:a1ff:fe4e:1b2c"
 IPV4 = "0000:0000:0000:0000:0000:ffff:0a00:0001"
 GIDS = [
     (LINK_LOCAL, "IB/RoCE v1"),
@@ -16,14 +15,6 @@ GIDS = [
     (IPV4, "RoCE v2"),
 ]
 DOWN = {"state": "1: DOWN", "phys_state": "3: Disabled"}
-
-
-def port(device="mlx5_0", gids=(), **changes):
-    files = {"state": "4: ACTIVE", "phys_state": "5: LinkUp", "rate": "200 Gb/sec (4X HDR)"}
-    files |= {"link_layer": "Ethernet" if gids else "InfiniBand", "gids/9": EMPTY, **changes}
-    for index, (gid, kind) in enumerate(gids):
-        files |= {f"gids/{index}": gid, f"gid_attrs/types/{index}": kind}
-    return {f"/sys/class/infiniband/{device}/ports/1/{name}": text for name, text in files.items()}
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +27,8 @@ def memlock(monkeypatch):
 
 
 def examine(root, files, several=True, **environment):
-    return rdma.examine(machine(root, files, **environment), several, may_pass=False)
+    node = machine(root, files, **environment).with_nccl_files()
+    return rdma.examine(node, rdma.read_ports(node), several, may_pass=False)
 
 
 def test_with_no_device_nothing_is_passed(tmp_path, memlock):
@@ -78,6 +70,33 @@ def test_rdma_that_is_turned_off_in_nccl_conf_needs_no_locked_memory(tmp_path, m
     assert examine(tmp_path, files, NCCL_IB_DISABLE="0").has_error
 
 
+@pytest.mark.parametrize(
+    ("layer", "wanted", "expected"),
+    [
+        ("Ethernet", "", []),
+        ("Ethernet", "mlx5", [("rdma-port-down", "warning")]),
+        ("InfiniBand", "", [("rdma-port-down", "warning")]),
+    ],
+)
+def test_with_every_port_down_nothing_is_pinned(tmp_path, memlock, layer, wanted, expected):
+    memlock(65536)
+    notes = examine(tmp_path, port(link_layer=layer, **DOWN) | DEVICE_FILE, NCCL_IB_HCA=wanted)
+    assert faults(notes) == expected and gaps(notes) == ["RDMA and locked memory"]
+    assert not notes.passed
+
+
+def test_a_pod_is_not_judged_by_the_adapters_of_other_pods(tmp_path):
+    verbs = {f"/sys/class/infiniband_verbs/uverbs{at}/ibdev": f"mlx5_{at}" for at in (0, 1)}
+    files = port(gids=GIDS) | port("mlx5_1", link_layer="Ethernet") | verbs | DEVICE_FILE
+    notes = examine(tmp_path, files, NCCL_IB_GID_INDEX="3")
+    assert not notes.faults and "1 active port," in notes.passed[1].detail
+
+
+def test_an_empty_gid_on_a_storage_port_is_no_error(tmp_path):
+    files = port() | port("mlx5_1", gids=GIDS[:2]) | DEVICE_FILE
+    assert ("roce-gid-wrong", "warning") in faults(examine(tmp_path, files, NCCL_IB_GID_INDEX="3"))
+
+
 def test_a_container_without_the_device_files_falls_back_to_tcp(tmp_path, memlock):
     memlock(65536)
     assert faults(examine(tmp_path, port())) == [
@@ -90,6 +109,7 @@ def test_a_container_without_the_device_files_falls_back_to_tcp(tmp_path, memloc
     ("second", "wanted", "cause"),
     [
         (DOWN, "", None),  # no cable
+        (DOWN, "mlx5", None),  # a prefix does not ask for each port
         (DOWN, "mlx5_0,mlx5_1", "rdma-port-down"),
         (DOWN, "=mlx5_0:1", None),
         (DOWN, "^mlx5_0", "rdma-port-down"),

@@ -1,3 +1,4 @@
+import resource
 import threading
 
 from firstfault.check.node import survey as module
@@ -5,7 +6,7 @@ from firstfault.check.node.nvml import Driver, Gpu
 from firstfault.check.node.software import Software
 from firstfault.check.notes import Notes
 from firstfault.check.plan import make_plan
-from tests.check.node.trees import machine
+from tests.check.node.trees import DEVICE_FILE, machine, port
 from tests.check.samples import faults, gaps, topics
 
 TORCH = Software("python", {"torch": "2.6.0", "NCCL": "2.21.5"}, cuda="12.4", gpus=8)
@@ -21,9 +22,9 @@ class Interpreter:
         pass
 
 
-def survey(root, command, seconds=60, **variables):
+def survey(root, command, seconds=60, files=None, **variables):
     plan = make_plan(command.split(), variables)
-    return module.survey(machine(root, **variables), plan, Interpreter(), seconds)
+    return module.survey(machine(root, files, **plan.environment), plan, Interpreter(), seconds)
 
 
 def test_a_gpu_node_gives_a_rank_for_each_process_or_gpu(tmp_path, monkeypatch):
@@ -45,10 +46,34 @@ def test_an_interface_that_is_not_there_is_an_error_for_the_library_in_use(tmp_p
     ]
 
 
+def test_where_nccl_can_be_run_locked_memory_does_not_end_the_check(tmp_path, monkeypatch):
+    monkeypatch.setattr(module, "read_driver", lambda: DRIVER)
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (65536, 65536))
+    notes = survey(tmp_path, "torchrun --nproc-per-node 8 t.py", files=port() | DEVICE_FILE).notes
+    assert ("memlock-limit", "warning") in faults(notes) and not notes.has_error
+
+
+def test_nccl_conf_counts_where_the_environment_is_silent(tmp_path):
+    files = {
+        "/own.conf": "NCCL_ALGO=Tree\nNCCL_ALGO=Ring\nNCCL_PROTO=LL",
+        "/etc/nccl.conf": "NCCL_ALGO=NVLS\nNCCL_DEBGU=INFO",
+    }
+    variables = {"NCCL_CONF_FILE": "/own.conf", "NCCL_PROTO": "Simple"}
+    profile = survey(tmp_path, "torchrun t.py", files=files, **variables)
+    assert (profile.traits["NCCL_ALGO"], profile.traits["NCCL_PROTO"]) == ("Tree", "Simple")
+    assert "variable-misspelt" in [each.id for each in profile.notes.findings]
+
+
+def test_a_folder_that_cannot_be_read_is_skipped(tmp_path):
+    profile = survey(tmp_path, f"torchrun {'x' * 300}.py")
+    assert profile.has_script is None and "the script's folder" in gaps(profile.notes)
+
+
 def test_only_settings_that_should_be_alike_leave_the_node(tmp_path):
     variables = {
         "NCCL_ALGO": "Ring",
         "NCCL_IB_HCA": "mlx5",
+        "NCCL_IB_GID_INDEX": "3",
         "NCCL_PLUGIN_TOKEN": "x",
         "HF_TOKEN": "x",
     }

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 
+from firstfault.catalogue.loader import load
 from firstfault.check.notes import fault
 from firstfault.check.patience import Patience
-from firstfault.check.peers.collectives import Collectives
+from firstfault.check.peers.collectives import Collectives, Trial
 from firstfault.check.peers.messages import Report
 from tests.check.samples import faults, gaps, hosts, member, said, topics
 
@@ -66,6 +67,14 @@ def test_a_fault_on_every_node_excludes_none():
         4, lambda group: Report(failure="all_reduce gave 3 wrong values", wrong=True)
     )
     assert faults(notes) == [("collective-wrong-result", "error")]
+
+
+def test_a_cause_that_two_nodes_state_names_both():
+    def report(host):
+        return host, Report(failure="x", causes=(load()["gpu-ecc-error"].finding(hosts=[host]),))
+
+    (cause,) = Trial((), [report("node02"), report("node01")]).stated()
+    assert cause.hosts == ("node01", "node02")
 
 
 def test_gpus_that_another_job_uses_are_left_alone():

@@ -4,7 +4,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from firstfault.check.peers.isolation import isolate
-from firstfault.check.peers.links import blame, partners
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200)
 
@@ -47,27 +46,3 @@ def test_a_bad_link_convicts_neither_end():
 def test_where_nothing_works_nobody_is_blamed():
     found = isolate([f"n{index}" for index in range(64)], runner(lambda pair: False))
     assert not found.bad and len(found.undecided) == 64 and found.rounds <= 9
-
-
-@seeded
-@given(st.integers(2, 300))
-def test_every_connection_is_tried_both_ways(count):
-    pairs = partners(count)
-    assert set(pairs) == {(other, one) for one, other in pairs}
-    assert len(set(pairs)) == len(pairs) <= count * 18
-    assert {one for one, other in pairs if one != other} == set(range(count))
-
-
-@seeded
-@given(st.integers(3, 60), st.integers(0, 59), st.sampled_from([(0,), (1,), (0, 1)]))
-def test_one_node_that_blocks_either_way_is_blamed_alone(count, node, ends):
-    node, pairs = node % count, partners(count)
-    assert blame([pair for pair in pairs if any(pair[end] == node for end in ends)], pairs) == {
-        node
-    }
-
-
-def test_blame_among_two_and_for_one_link():
-    assert blame([(0, 1)], partners(2)) == {1}
-    assert blame(partners(2), partners(2)) == {0, 1}
-    assert blame([(1, 2), (2, 1)], partners(4)) == {1, 2}

@@ -55,6 +55,13 @@ def test_a_node_that_comes_late_with_another_size_still_fails_the_launch(tmp_pat
     ]
 
 
+def test_a_known_fault_ends_the_wait_and_clears_no_absent_node(tmp_path, monkeypatch):
+    monkeypatch.setattr(Patience, "grace", 0)
+    verdict = lead(Team([member(0, 3), member(1, 4)]), tmp_path, timeout=86_400)
+    assert [each.id for each in verdict.findings] == ["node-count-differs"]
+    assert "1 node yet to come" in [each.what for each in verdict.skipped] and not verdict.passed
+
+
 def test_one_nodes_own_error_ends_the_check_before_any_stage(tmp_path):
     broken = member(1, notes=fault("shm-too-small", "error", ["node02"], []))
     team = Team([member(0), broken])

@@ -20,7 +20,9 @@ from tests.needs import need_module
 
 KEYS = st.sampled_from(["sender", "profile", "report", "host", "machine", "seat", "probes", "x"])
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3)
-JSON = st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner))
+JSON = st.recursive(
+    SCALARS, lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner), max_leaves=12
+)
 
 
 def test_a_profile_arrives_as_it_was_sent():

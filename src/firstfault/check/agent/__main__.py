@@ -29,11 +29,11 @@ dist: Any = None
 
 PACKAGES = ("accelerate", "deepspeed", "transformers", "lightning", "flash-attn", "triton")
 FILES_OF_THE_JOB = (
-    "NCCL_DEBUG_FILE",
     "NCCL_TOPO_DUMP_FILE",
     "NCCL_GRAPH_DUMP_FILE",
     "TORCH_NCCL_DEBUG_INFO_PIPE_FILE",
 )
+DYING_SECONDS = 4  # a process inside a hung driver never dies
 VERIFIED_ELEMENTS = 1 << 14
 LONG_ENOUGH = 0.1  # seconds; a collective that takes this long is bound by bandwidth
 
@@ -78,22 +78,27 @@ class Parent:
         finally:
             os._exit(0)
 
-    def end(self, pid: int) -> int | None:
-        """Kill a child, and give the signal that had ended it before, if one had."""
-        self.children.remove(pid)
-        os.kill(pid, signal.SIGKILL)
-        deadline = time.monotonic() + 2  # a process inside a hung driver never dies
-        while time.monotonic() < deadline:
-            ended, status = os.waitpid(pid, os.WNOHANG)
-            if ended:
-                number = os.WTERMSIG(status) if os.WIFSIGNALED(status) else None
-                return None if number == signal.SIGKILL else number
-            time.sleep(0.001)
-        return None
+    def end(self, pids: list[int]) -> int | None:
+        """Kill children, and give a signal that had ended one before, if one had.
+
+        All at once, since a process that holds a GPU takes seconds to go.
+        """
+        for pid in pids:
+            self.children.remove(pid)
+            os.kill(pid, signal.SIGKILL)
+        died_of, deadline = None, time.monotonic() + DYING_SECONDS
+        while pids and time.monotonic() < deadline:
+            ended, status = os.waitpid(pids[-1], os.WNOHANG)
+            if not ended:
+                time.sleep(0.001)
+                continue
+            pids.pop()
+            if os.WIFSIGNALED(status) and os.WTERMSIG(status) != signal.SIGKILL:
+                died_of = os.WTERMSIG(status)
+        return died_of
 
 
 class Child:
-    server: Any = None
     store: Any = None
 
     def describe(self) -> dict[str, Any]:
@@ -103,13 +108,15 @@ class Child:
         for name in (*PACKAGES, *wheels):
             with suppress(metadata.PackageNotFoundError):
                 versions[name] = str(metadata.version(name))
-        gpus, cuda_error = 0, None
+        gpus, cuda_error, uuids = 0, None, []
         if torch.version.cuda or getattr(torch.version, "hip", None):
             try:
                 torch.cuda.init()
                 gpus = torch.cuda.device_count()
             except Exception as error:
                 cuda_error = str(error)
+            with suppress(Exception):  # older releases do not give them
+                uuids = [str(torch.cuda.get_device_properties(at).uuid) for at in range(gpus)]
         if dist.is_nccl_available():
             version = torch.cuda.nccl.version()
             parts = version if isinstance(version, tuple) else (version,)
@@ -120,6 +127,7 @@ class Child:
             "cuda": torch.version.cuda,
             "gpus": gpus,
             "cuda_error": cuda_error,
+            "uuids": uuids,
         }
 
     def would_host(self, host: str) -> bool | None:
@@ -129,7 +137,7 @@ class Child:
         return bool(rule(host)) if rule else None
 
     def host(self, port: int, seconds: float) -> None:
-        self.server = self.store = tcp_store("localhost", port, True, seconds)
+        self.store = tcp_store("localhost", port, True, seconds)
 
     def connect(self, host: str, port: int, seconds: float) -> None:
         self.store = tcp_store(host, port, False, seconds)
@@ -157,7 +165,8 @@ class Child:
         # The logs and dumps of the job's last run may be the only evidence of why it failed.
         for name in FILES_OF_THE_JOB:
             os.environ.pop(name, None)
-        os.environ.update(NCCL_DEBUG="WARN", TORCH_NCCL_DUMP_ON_TIMEOUT="0")
+        # Empty and not unset, or a line in nccl.conf would send NCCL's warnings to the job's log.
+        os.environ.update(NCCL_DEBUG="WARN", NCCL_DEBUG_FILE="", TORCH_NCCL_DUMP_ON_TIMEOUT="0")
         os.environ["TORCH_FR_DUMP_TEMP_FILE"] = f"{group['folder']}/dump-"
         torch.set_num_threads(1)
         self.device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)

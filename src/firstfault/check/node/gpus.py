@@ -8,54 +8,56 @@ from firstfault.check.node import pci
 from firstfault.check.node.machine import Machine, children
 from firstfault.check.node.nvml import Driver, Gpu
 from firstfault.check.node.software import Software
-from firstfault.check.notes import Notes, counted, passed, size, skipped, together
+from firstfault.check.notes import Notes, counted, passed, size, skipped
 from firstfault.model.report import Severity
 
 BUSY_SHARE = 0.1  # a desktop and the driver itself take less
 
 
 def examine(
-    machine: Machine, driver: Driver, software: Software | None, needed: int | None
+    machine: Machine,
+    driver: Driver,
+    software: Software | None,
+    needed: int | None,
+    local_rank: int | None = None,
 ) -> Notes:
-    """`needed` is how many GPUs the launch takes here; None is all."""
-    if driver.mismatch:
-        return machine.fault("driver-library-mismatch", "error", str(driver.absent))
-    if not driver.gpus:
-        notes = skipped("GPUs", driver.absent or "the driver lists none")
-        if software and software.gpus:  # ROCm has no NVML
-            return notes + _count(machine, software.gpus, needed)
-        if software and software.cuda and needed:
-            text = f"torch {software.versions['torch']} is a CUDA build, and finds no GPU"
-            return notes + machine.fault("no-gpu-visible", "note", text)
-        return notes
-    shown = visible(driver.gpus, machine.environment.get("CUDA_VISIBLE_DEVICES"))
-    notes = _against_torch(machine, driver, software, shown)
+    """A launcher takes the first `needed` GPUs, or all. A task takes that of its `local_rank`."""
+    usable = software.gpus if software else 0
+    # With no CUDA and yet a GPU, torch is built for ROCm, which has no NVML.
+    if not driver.gpus or (software and usable and software.cuda is None):
+        return _without_nvml(machine, driver, software, needed)
+    listed = machine.environment.get("CUDA_VISIBLE_DEVICES")
+    shown = _as_torch_lists(driver.gpus, software) or visible(driver.gpus, listed)
+    if not (shown or usable or (listed or "").startswith("MIG-")):
+        text = f"CUDA_VISIBLE_DEVICES={listed} hides all {counted(len(driver.gpus), 'GPU')}"
+        severity: Severity = "note" if listed in ("", "-1") else "warning"
+        return machine.fault("no-gpu-visible", severity, text) + skipped("GPUs", "none is visible")
+    if software and software.cuda is None:
+        torch, model = software.versions["torch"], driver.gpus[0].name
+        text = f"torch {torch} has no CUDA, on a node with {model}"
+        notes = machine.fault("backend-not-built", "warning", text, sure=False)
+        return notes + skipped("GPUs", "this torch cannot use them")
+    notes = _against_torch(machine, driver, software)
+    if count := usable or len(shown):
+        notes += _count(machine, count, needed)
     if not shown:
-        return notes
-    count = software.gpus if software and software.gpus else len(shown)
-    taken = shown[: needed or None]
-    return together(
-        [
-            notes,
-            _count(machine, count, needed),
-            _health(machine, taken),
-            _use(machine, taken),
-            _fabric(machine, taken, software),
-            pci.access_control(machine, taken) if len(taken) > 1 else Notes(),
-        ]
-    )
+        return notes + skipped("GPU health and use", "NVML does not list the job's devices (MIG?)")
+    taken = shown[: needed or None] if local_rank is None else [shown[local_rank % len(shown)]]
+    notes += _health(machine, taken) + _use(machine, taken) + _fabric(machine, taken, software)
+    peers = shown[: needed or None]
+    return notes + pci.access_control(machine, peers) if len(peers) > 1 else notes
 
 
 def visible(gpus: Sequence[Gpu], listed: str | None) -> list[Gpu]:
     """CUDA reads the list up to the first entry that names no GPU."""
-    if listed is None or listed.startswith("MIG-"):
+    if listed is None:
         return list(gpus)
     found: list[Gpu] = []
     for entry in map(str.strip, listed.split(",")):
         named = [
             gpu
-            for gpu in gpus
-            if entry == str(gpu.number) or (entry[:4] == "GPU-" and gpu.uuid.startswith(entry))
+            for index, gpu in enumerate(gpus)
+            if entry == str(index) or (entry[:4] == "GPU-" and gpu.uuid.startswith(entry))
         ]
         if len(named) != 1 or named[0] in found:
             break
@@ -63,19 +65,36 @@ def visible(gpus: Sequence[Gpu], listed: str | None) -> list[Gpu]:
     return found
 
 
-def _against_torch(
-    machine: Machine, driver: Driver, software: Software | None, shown: Sequence[Gpu]
+def _as_torch_lists(gpus: Sequence[Gpu], software: Software | None) -> list[Gpu]:
+    """CUDA numbers the fastest GPU first, and NVML goes by the bus. Empty if torch cannot tell."""
+    by_uuid = {gpu.uuid.removeprefix("GPU-"): gpu for gpu in gpus}
+    uuids = software.uuids if software else ()
+    # torch leaves out a GPU that is lost, and that one must be reported.
+    if any(gpu.lost for gpu in gpus) or not by_uuid.keys() >= set(uuids):
+        return []
+    return [by_uuid[uuid] for uuid in uuids]
+
+
+def _without_nvml(
+    machine: Machine, driver: Driver, software: Software | None, needed: int | None
 ) -> Notes:
-    if not shown:
-        listed = machine.environment.get("CUDA_VISIBLE_DEVICES")
-        text = f"CUDA_VISIBLE_DEVICES={listed} hides all {counted(len(driver.gpus), 'GPU')}"
-        on_purpose = listed in ("", "-1")
-        return machine.fault("no-gpu-visible", "note" if on_purpose else "warning", text)
-    if software is None:
+    why = driver.absent or "the NVIDIA driver lists none of the job's"
+    notes = skipped("GPU health and use" if software and software.gpus else "GPUs", why)
+    if driver.mismatch:
+        # Where CUDA starts all the same, the collectives show whether NCCL does.
+        fails = software is None or bool(software.cuda and not software.gpus)
+        notes += machine.fault("driver-library-mismatch", "error" if fails else "warning", why)
+    if software and software.gpus:
+        return notes + _count(machine, software.gpus, needed)
+    if software and software.cuda and needed and not driver.mismatch:
+        text = f"torch {software.versions['torch']} is a CUDA build, and finds no GPU"
+        return notes + machine.fault("no-gpu-visible", "note", text)
+    return notes
+
+
+def _against_torch(machine: Machine, driver: Driver, software: Software | None) -> Notes:
+    if software is None or software.cuda is None:
         return skipped("the driver against torch's CUDA", "torch could not be asked")
-    if software.cuda is None:
-        text = f"torch {software.versions['torch']} has no CUDA, on a node with {shown[0].name}"
-        return machine.fault("backend-not-built", "warning", text, sure=False)
     supported = "{}.{}".format(*driver.cuda)
     versions = f"driver {driver.version} supports CUDA {supported}, torch has {software.cuda}"
     if software.gpus:  # also with an older driver, through CUDA's compatibility packages
@@ -139,7 +158,8 @@ def _fabric(machine: Machine, gpus: Sequence[Gpu], software: Software | None) ->
     waiting = [gpu for gpu in gpus if gpu.fabric not in (None, "ready")]
     if waiting:
         states = (f"GPU {gpu.number}: fabric state is {gpu.fabric}" for gpu in waiting)
-        return machine.fault("fabric-manager-down", "warning" if works else "error", *states)
+        severity: Severity = "error" if software and not works else "warning"
+        return machine.fault("fabric-manager-down", severity, *states)
     if any(gpu.fabric for gpu in gpus):
         return passed("Fabric Manager", "every GPU is registered")
     # Before Hopper the GPUs report no state, but CUDA does not start without the manager.

@@ -11,6 +11,7 @@ from pathlib import Path
 from firstfault.check.node.machine import Machine, read
 from firstfault.check.notes import Notes, counted, passed, size, skipped
 from firstfault.model.report import Severity
+from firstfault.read.cores import usable_cores
 
 MIB, GIB = 1 << 20, 1 << 30
 SHM_UNUSABLE, SHM_SMALL = 16 * MIB, 512 * MIB
@@ -90,8 +91,7 @@ def threads(machine: Machine, processes: int) -> Notes:
 
 
 def cpus(machine: Machine, processes: int) -> Notes:
-    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
-    count = float(len(allowed) or os.cpu_count() or 1)
+    count = float(usable_cores())
     for folder in _cgroups(machine, "cpu"):
         old = (read(folder / "cpu.cfs_quota_us"), read(folder / "cpu.cfs_period_us"))
         quota, _, period = (read(folder / "cpu.max") or " ".join(old)).partition(" ")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import pwd
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from firstfault.check.notes import Notes, fault, seen
@@ -23,28 +25,21 @@ class Machine:
         return read(self.path(name))
 
     def fault(
-        self,
-        cause: str,
-        severity: Severity,
-        *measured: str,
-        sure: bool = True,
-        fix: str | None = None,
-        **values: object,
+        self, cause: str, severity: Severity, *measured: str, sure: bool = True, **values: object
     ) -> Notes:
         evidence = [seen(self.name, text) for text in measured]
-        return fault(cause, severity, [self.name], evidence, sure=sure, fix=fix, **values)
+        return fault(cause, severity, [self.name], evidence, sure=sure, **values)
 
-    def nccl_settings(self) -> dict[str, str]:
-        """NCCL takes from its files what the environment leaves unset."""
-        own = self.environment.get("NCCL_CONF_FILE")
-        settings = {}
-        for name in ("/etc/nccl.conf", own or f"{self.environment.get('HOME', '')}/.nccl.conf"):
+    def with_nccl_files(self) -> Machine:
+        """NCCL adds its files' lines to the environment, and never overwrites a variable."""
+        variables = dict(self.environment)
+        own = variables.get("NCCL_CONF_FILE") or f"{self._home()}/.nccl.conf"
+        for name in (own, "/etc/nccl.conf"):
             for line in self.read(name).splitlines():
                 key, equals, value = line.partition("=")
                 if equals and key.startswith("NCCL_"):
-                    settings[key] = value
-        given = {key: value for key, value in self.environment.items() if key.startswith("NCCL_")}
-        return settings | given
+                    variables.setdefault(key, value)
+        return replace(self, environment=variables)
 
     def setting(self) -> str | None:
         """Which of a catalogue entry's fixes suits this place."""
@@ -54,6 +49,13 @@ class Machine:
             return "slurm"
         marks = ("/.dockerenv", "/run/.containerenv")
         return "docker" if any(self.path(mark).exists() for mark in marks) else None
+
+    def _home(self) -> str:
+        """NCCL asks the user database, and not HOME."""
+        try:
+            return pwd.getpwuid(os.getuid()).pw_dir
+        except KeyError:
+            return "/nonexistent"
 
 
 def read(path: Path) -> str:

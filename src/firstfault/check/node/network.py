@@ -8,7 +8,7 @@ import socket
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import psutil
 
@@ -16,6 +16,8 @@ from firstfault.check.bounded import begin, result
 
 LOOKUP_SECONDS = 15.0
 BRIDGES = ("docker", "br-", "virbr", "podman", "cni", "lxcbr", "lxdbr")
+# What led a library to an address. `unresolved` is Gloo's fallback for a name that has none.
+Basis = Literal["default", "variable", "own-name", "unresolved"]
 
 
 class Interface(NamedTuple):
@@ -33,6 +35,7 @@ class Choice(NamedTuple):
 
     interface: Interface | None
     because: str
+    basis: Basis = "default"
 
 
 def interfaces() -> list[Interface]:
@@ -97,12 +100,15 @@ def gloo_choice(
     if len(wanted) > 1:
         # Gloo opens every interface of the list, so each must exist.
         named = [[each for each in own if each.name == part] for part in wanted.split(",")]
-        return Choice(named[0][0] if all(named) else None, f"GLOO_SOCKET_IFNAME={wanted}")
+        first = named[0][0] if all(named) else None
+        return Choice(first, f"GLOO_SOCKET_IFNAME={wanted}", "variable")
     for address in addresses:
         if is_local(address, own):
-            return Choice(interface_with(address, own), f"{name} resolves to {address}")
-    why = f"resolves to {addresses[0]}, which is not here" if addresses else "does not resolve"
-    return Choice(interface_with("127.0.0.1", own), f"{name} {why}")
+            return Choice(interface_with(address, own), f"{name} resolves to {address}", "own-name")
+    fallback = interface_with("127.0.0.1", own)
+    if addresses:
+        return Choice(fallback, f"{name} resolves to {addresses[0]}, which is not here")
+    return Choice(fallback, f"{name} does not resolve", "unresolved")
 
 
 def nccl_choice(settings: Mapping[str, str], own: Sequence[Interface]) -> Choice:
@@ -117,7 +123,7 @@ def nccl_choice(settings: Mapping[str, str], own: Sequence[Interface]) -> Choice
     ]
     wanted = settings.get("NCCL_SOCKET_IFNAME", "")
     if len(wanted) > 1:
-        return Choice(_first_matching(wanted, usable), f"NCCL_SOCKET_IFNAME={wanted}")
+        return Choice(_first_matching(wanted, usable), f"NCCL_SOCKET_IFNAME={wanted}", "variable")
     patterns = ("ib", "^docker,lo,virbr", "docker", "lo", "virbr")
     found = next(filter(None, (_first_matching(each, usable) for each in patterns)), None)
     return Choice(found, "NCCL_SOCKET_IFNAME is not set")
@@ -152,7 +158,7 @@ class Obstacle(NamedTuple):
     """Why a store could not listen on a port."""
 
     text: str
-    command: str | None = None  # of the process that holds the port, where it can be seen
+    command: str = ""  # of the process that holds the port, where it can be seen
     in_use: bool = True
 
 
@@ -161,7 +167,7 @@ def port_obstacle(port: int) -> Obstacle | None:
         listen(port).close()
     except OSError as error:
         if error.errno != errno.EADDRINUSE:
-            return Obstacle(f"port {port} cannot be opened: {error.strerror}", "", in_use=False)
+            return Obstacle(f"port {port} cannot be opened: {error.strerror}", in_use=False)
     else:
         return None
     with suppress(psutil.Error, OSError):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 
 class Gpu(NamedTuple):
@@ -14,12 +15,12 @@ class Gpu(NamedTuple):
     uuid: str = ""
     bus: str = ""  # as sysfs names it
     lost: bool = False
-    memory: int = 0
+    memory: int = 0  # 0 where it cannot be read, or is shared out by MIG
     used: int = 0
     pids: tuple[int, ...] = ()
     exclusive: bool = False
     ecc_errors: int | None = None  # uncorrected, since the driver was loaded; None without ECC
-    repair: str | None = None  # a repair of its memory that is pending or has failed
+    repair: Literal["is pending", "has failed"] | None = None  # of its memory
     fabric: str | None = None  # "ready" or what is wrong; None if the GPU reports no fabric
 
 
@@ -32,7 +33,15 @@ class Driver(NamedTuple):
 
 
 def read_driver() -> Driver:
-    nvml = import_module("pynvml")
+    try:
+        return _driver(import_module("pynvml"))
+    except Exception as error:
+        # Besides NVML's own errors: the old `pynvml` package takes the place of nvidia-ml-py and
+        # lacks some calls, and some drivers give names that are not UTF-8.
+        return Driver(absent=f"NVML failed: {error}")
+
+
+def _driver(nvml: Any) -> Driver:
     try:
         nvml.nvmlInit()
     except nvml.NVMLError as error:
@@ -42,18 +51,20 @@ def read_driver() -> Driver:
         return Driver(absent=f"NVML would not start: {error}", mismatch=mismatch)
     try:
         cuda = nvml.nvmlSystemGetCudaDriverVersion()
+        gpus = (_gpu(nvml, number) for number in range(nvml.nvmlDeviceGetCount()))
         return Driver(
             nvml.nvmlSystemGetDriverVersion(),
             (cuda // 1000, cuda % 1000 // 10),
-            tuple(_gpu(nvml, number) for number in range(nvml.nvmlDeviceGetCount())),
+            tuple(gpu for gpu in gpus if gpu),
         )
-    except nvml.NVMLError as error:
-        return Driver(absent=f"NVML failed: {error}")
     finally:
-        nvml.nvmlShutdown()
+        with suppress(nvml.NVMLError):
+            nvml.nvmlShutdown()
 
 
-def _gpu(nvml: Any, number: int) -> Gpu:
+def _gpu(nvml: Any, number: int) -> Gpu | None:
+    """None for a GPU that NVML counts though it is another job's. CUDA does not count those."""
+
     def ask(function: Callable[..., Any], *arguments: object) -> Any:
         """None where this GPU, driver or user cannot have the answer."""
         try:
@@ -65,7 +76,7 @@ def _gpu(nvml: Any, number: int) -> Gpu:
 
     try:
         handle = nvml.nvmlDeviceGetHandleByIndex(number)
-        memory, pci = ask(nvml.nvmlDeviceGetMemoryInfo), ask(nvml.nvmlDeviceGetPciInfo)
+        memory, pci = _memory(nvml, ask), ask(nvml.nvmlDeviceGetPciInfo)
         processes = ask(nvml.nvmlDeviceGetComputeRunningProcesses) or ()
         uncorrected = (nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC)
         _, _, pending, failed = ask(nvml.nvmlDeviceGetRemappedRows) or (0, 0, 0, 0)
@@ -84,14 +95,28 @@ def _gpu(nvml: Any, number: int) -> Gpu:
             fabric=_fabric(nvml, ask),
         )
     except nvml.NVMLError as error:
+        if error.value == nvml.NVML_ERROR_NO_PERMISSION:
+            return None
         # The driver answers "Unknown Error" too for a GPU that has left the bus.
         lost = error.value in (nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_UNKNOWN)
         return Gpu(number, lost=lost)
 
 
+def _memory(nvml: Any, ask: Callable[..., Any]) -> Any:
+    is_partitioned, _ = ask(nvml.nvmlDeviceGetMigMode) or (False, False)
+    if is_partitioned:
+        return None  # what is in use may be in the instances of other jobs
+    # The first version of the call counts the driver's own reserve as used.
+    return ask(nvml.nvmlDeviceGetMemoryInfo, nvml.nvmlMemory_v2) or ask(
+        nvml.nvmlDeviceGetMemoryInfo
+    )
+
+
 def _fabric(nvml: Any, ask: Callable[..., Any]) -> str | None:
     info = nvml.c_nvmlGpuFabricInfo_t()
     if ask(nvml.nvmlDeviceGetGpuFabricInfo, ctypes.byref(info)) is None:
+        return None
+    if info.status == nvml.NVML_ERROR_NOT_SUPPORTED:
         return None
     if info.state == nvml.NVML_GPU_FABRIC_STATE_COMPLETED:
         return "ready" if info.status == nvml.NVML_SUCCESS else f"failed (status {info.status})"

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import resource
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from firstfault.check.node.limits import NO_LIMIT
 from firstfault.check.node.machine import Machine, children, read
 from firstfault.check.node.network import nccl_list_admits
-from firstfault.check.notes import Notes, counted, passed, size, skipped, together
+from firstfault.check.notes import Notes, counted, passed, size, skipped
 from firstfault.model.report import Severity
 
 CAP_IPC_LOCK = 14
@@ -17,85 +18,116 @@ CAP_IPC_LOCK = 14
 MEMLOCK_HOPELESS, MEMLOCK_TOO_LOW, MEMLOCK_AMPLE = 1 << 20, 64 << 20, 4 << 30
 
 
+class Gid(NamedTuple):
+    address: str
+    kind: str  # such as "RoCE v2"
+
+    @property
+    def is_routable(self) -> bool:
+        return "v2" in self.kind and not self.address.startswith("fe80")
+
+
 class Port(NamedTuple):
     device: str
     number: str
-    active: bool
     state: str
+    physical_state: str
     link_layer: str
     gigabits: float  # a second
-    folder: Path
+    gids: Mapping[str, Gid]  # of a RoCE port, by index, without the empty ones
+    can_open: bool  # the job has its device file
 
     @property
     def label(self) -> str:
         return f"{self.device}:{self.number}"
 
+    @property
+    def active(self) -> bool:
+        return self.state == "ACTIVE"
 
-def all_ports(machine: Machine) -> list[Port]:
-    devices = children(machine.path("/sys/class/infiniband"))
-    return [_port(device, folder) for device in devices for folder in children(device / "ports")]
+
+def read_ports(machine: Machine) -> list[Port]:
+    """Reading a port asks its adapter's firmware, which can hang."""
+    return [
+        _port(folder, device.name, _can_open(machine, device.name))
+        for device in _devices(machine)
+        for folder in children(device / "ports")
+    ]
 
 
-def _port(device: Path, folder: Path) -> Port:
+def _devices(machine: Machine) -> list[Path]:
+    return children(machine.path("/sys/class/infiniband"))
+
+
+def _can_open(machine: Machine, device: str) -> bool:
+    """A container's sysfs shows all of the host's adapters, though it is given only some."""
+    files = {path.name for path in children(machine.path("/dev/infiniband"))}
+    verbs = children(machine.path("/sys/class/infiniband_verbs"))
+    own = {path.name for path in verbs if read(path / "ibdev") == device}
+    return bool(files & own if own else files)
+
+
+def _port(folder: Path, device: str, can_open: bool) -> Port:
     state, physical = (
         read(folder / name).rpartition(" ")[2] or "unknown" for name in ("state", "phys_state")
     )
-    rate = read(folder / "rate").partition(" ")[0]
-    return Port(
-        device.name,
-        folder.name,
-        state == "ACTIVE",
-        f"{state} ({physical})",
-        read(folder / "link_layer"),
-        float(rate) if rate.replace(".", "", 1).isdecimal() else 0.0,
-        folder,
-    )
+    rate, layer = read(folder / "rate").partition(" ")[0], read(folder / "link_layer")
+    gigabits = float(rate) if rate.replace(".", "", 1).isdecimal() else 0.0
+    gids = {
+        entry.name: Gid(address, read(folder / "gid_attrs/types" / entry.name))
+        for entry in (children(folder / "gids") if layer == "Ethernet" else ())
+        if (address := read(entry)).removeprefix("fe80").strip("0:")
+    }
+    return Port(device, folder.name, state, physical, layer, gigabits, gids, can_open)
 
 
-def is_turned_off(machine: Machine) -> bool:
-    settings = machine.nccl_settings()
-    disabled = settings.get("NCCL_IB_DISABLE", "0").strip() not in ("", "0")
-    return disabled or settings.get("NCCL_NET", "").lower() == "socket"
+def _is_turned_off(machine: Machine) -> bool:
+    disabled = machine.environment.get("NCCL_IB_DISABLE", "0").strip() not in ("", "0")
+    return disabled or machine.environment.get("NCCL_NET", "").lower() == "socket"
 
 
-def chosen_ports(machine: Machine) -> list[Port]:
-    """Those that NCCL's settings leave to it, up or down."""
-    wanted = machine.nccl_settings().get("NCCL_IB_HCA", "")
-    ports = [] if is_turned_off(machine) else all_ports(machine)
-    return [port for port in ports if nccl_list_admits(wanted, port.device, port.number)]
+def _chosen(machine: Machine, ports: Sequence[Port]) -> list[Port]:
+    """Those that NCCL's settings leave to it, up or down; of these, the job's own if it has any."""
+    wanted = machine.environment.get("NCCL_IB_HCA", "")
+    admitted = [port for port in ports if nccl_list_admits(wanted, port.device, port.number)]
+    return [port for port in admitted if port.can_open] or admitted
 
 
-def examine(machine: Machine, several_nodes: bool, may_pass: bool) -> Notes:
-    """With `may_pass`, the launch could work even under a low limit on locked memory."""
-    if not children(machine.path("/sys/class/infiniband")):
+def in_use(machine: Machine, ports: Sequence[Port]) -> list[Port]:
+    """With none, NCCL falls back to TCP and pins nothing."""
+    chosen = [] if _is_turned_off(machine) else _chosen(machine, ports)
+    return [port for port in chosen if port.active and port.can_open]
+
+
+def examine(machine: Machine, ports: Sequence[Port], several_nodes: bool, may_pass: bool) -> Notes:
+    """With `may_pass`, what would stop NCCL is only a warning."""
+    if not _devices(machine):
         return skipped("RDMA and locked memory", "no RDMA device in /sys/class/infiniband")
-    if is_turned_off(machine):
+    if _is_turned_off(machine):
         return skipped("RDMA and locked memory", "NCCL's settings turn RDMA off")
-    ports = chosen_ports(machine)
-    # With every port down, or no device file, NCCL falls back to TCP and pins nothing.
-    usable = any(port.active for port in ports) and bool(children(machine.path("/dev/infiniband")))
-    notes = locked_memory(machine, usable and not may_pass, several_nodes)
-    return notes + _ports(machine, ports, several_nodes) + _gids(machine, ports, several_nodes)
+    notes = _states(machine, ports, "warning" if several_nodes else "note")
+    if ports and not any(port.active for port in ports):
+        return notes + skipped("RDMA and locked memory", "no RDMA port is active")
+    used = in_use(machine, ports)
+    memory = _locked_memory(machine, bool(used) and not may_pass, several_nodes)
+    return memory + notes + _gids(machine, used, several_nodes, may_pass)
 
 
-def locked_memory(machine: Machine, needed: bool, several_nodes: bool) -> Notes:
+def _locked_memory(machine: Machine, needed: bool, several_nodes: bool) -> Notes:
     limit, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     if limit == resource.RLIM_INFINITY:
-        return passed("locked memory", "unlimited", 1 << 60)
+        return passed("locked memory", "unlimited", NO_LIMIT)
     if _may_lock_any_amount(machine):
-        return passed("locked memory", "unlimited, by CAP_IPC_LOCK", 1 << 60)
+        return passed("locked memory", "unlimited, by CAP_IPC_LOCK", NO_LIMIT)
     if limit >= MEMLOCK_AMPLE:
         return passed("locked memory", size(limit), limit)
     fails = needed and limit <= (MEMLOCK_TOO_LOW if several_nodes else MEMLOCK_HOPELESS)
-    device = children(machine.path("/sys/class/infiniband"))[0].name
-    can_raise = hard == resource.RLIM_INFINITY
-    return machine.fault(
-        "memlock-limit",
-        "error" if fails else "warning",
-        f"locked memory (`ulimit -l`) is limited to {size(limit)}, beside RDMA device {device}",
-        sure=fails,
-        fix="The hard limit allows `ulimit -l unlimited` before the launch." if can_raise else None,
+    ceiling = "unlimited" if hard == resource.RLIM_INFINITY else size(hard)
+    text = (
+        f"locked memory (`ulimit -l`) is limited to {size(limit)} (hard limit {ceiling}),"
+        f" beside RDMA device {_devices(machine)[0].name}"
     )
+    return machine.fault("memlock-limit", "error" if fails else "warning", text, sure=fails)
 
 
 def _may_lock_any_amount(machine: Machine) -> bool:
@@ -107,28 +139,22 @@ def _may_lock_any_amount(machine: Machine) -> bool:
     return real_root and bool(int(status.get("CapEff", "0"), 16) >> CAP_IPC_LOCK & 1)
 
 
-def _ports(machine: Machine, ports: Sequence[Port], several_nodes: bool) -> Notes:
-    wanted = machine.nccl_settings().get("NCCL_IB_HCA", "")
-    severity: Severity = "warning" if several_nodes else "note"
-    active = [port for port in ports if port.active]
+def _states(machine: Machine, ports: Sequence[Port], severity: Severity) -> Notes:
     if not ports:
-        names = ", ".join(port.label for port in all_ports(machine))
-        if not names:
-            return skipped("RDMA ports", "sysfs lists none")
-        text = f"NCCL_IB_HCA={wanted} leaves none of {names}"
+        return skipped("RDMA ports", "sysfs lists none")
+    wanted, chosen = machine.environment.get("NCCL_IB_HCA", ""), _chosen(machine, ports)
+    if not chosen:
+        text = f"NCCL_IB_HCA={wanted} leaves none of {', '.join(port.label for port in ports)}"
         return machine.fault("rdma-not-used", severity, text)
-    # Adapters often have a second port with no cable. One counts if it was asked for by name.
-    asked_for = bool(wanted) and not wanted.startswith("^")
-    down = [
-        port
-        for port in ports
-        if not port.active and (asked_for or not active or "LinkUp" in port.state)
-    ]
+    active = [port for port in chosen if port.active]
+    down = [port for port in chosen if not port.active and _is_missed(port, wanted, bool(active))]
     if down:
-        states = (f"{port.label} is {port.state}" for port in down)
+        states = (f"{port.label} is {port.state} ({port.physical_state})" for port in down)
         return machine.fault("rdma-port-down", severity, *states)
-    if not children(machine.path("/dev/infiniband")):
-        text = f"{active[0].label} is active, but /dev/infiniband is missing or empty"
+    if not active:
+        return Notes()
+    if not active[0].can_open:
+        text = f"{active[0].label} is active, but its file in /dev/infiniband is missing"
         return machine.fault("rdma-not-used", severity, text)
     if len({port.link_layer for port in active}) > 1:
         layers = ", ".join(f"{port.label} is {port.link_layer}" for port in active)
@@ -138,29 +164,39 @@ def _ports(machine: Machine, ports: Sequence[Port], several_nodes: bool) -> Note
     return passed("RDMA", measured, len(active))
 
 
-def _gids(machine: Machine, ports: Sequence[Port], several_nodes: bool) -> Notes:
-    roce = [port for port in ports if port.active and port.link_layer == "Ethernet"]
-    index = machine.nccl_settings().get("NCCL_IB_GID_INDEX", "").strip()
-    notes = together(
-        _gid(machine, port, str(int(index)) if index.isdecimal() else None, several_nodes)
-        for port in roce
-    )
-    return notes if notes.faults or not roce else passed("RoCE", "each port has a routable GID")
+def _is_missed(port: Port, wanted: str, others_are_active: bool) -> bool:
+    """Adapters often have a port with no cable, and many Ethernet cards offer RDMA unasked."""
+    is_asked_for = bool(wanted) and not wanted.startswith("^")
+    is_infiniband = port.link_layer == "InfiniBand"
+    if not others_are_active:
+        return is_asked_for or is_infiniband
+    by_whole_name = nccl_list_admits(f"={wanted.removeprefix('=')}", port.device, port.number)
+    return (is_asked_for and by_whole_name) or (is_infiniband and port.physical_state == "LinkUp")
 
 
-def _gid(machine: Machine, port: Port, index: str | None, several_nodes: bool) -> Notes:
-    gids = {entry.name: read(entry) for entry in children(port.folder / "gids")}
-    filled = {at: gid for at, gid in gids.items() if gid.removeprefix("fe80").strip("0:")}
-    kinds = {at: read(port.folder / "gid_attrs/types" / at) for at in filled}
-    routable = [at for at, gid in filled.items() if "v2" in kinds[at] and gid[:4] != "fe80"]
-    if (index in routable) if index else routable:
-        return Notes()
+def _gids(machine: Machine, used: Sequence[Port], several_nodes: bool, may_pass: bool) -> Notes:
+    roce = [port for port in used if port.link_layer == "Ethernet"]
+    given = machine.environment.get("NCCL_IB_GID_INDEX", "").strip()
+    index = str(int(given)) if given.isdecimal() else None
+    problems = [text for port in roce if (text := _gid_problem(port, index))]
+    if not problems:
+        return passed("RoCE", "each port has a routable GID") if roce else Notes()
+    # Version 1 and link-local GIDs do work within one Ethernet segment, and NCCL may never
+    # choose the one port whose GID is empty.
+    all_empty = index is not None and len(roce) == len(used)
+    all_empty = all_empty and not any(index in port.gids for port in roce)
+    fails = all_empty and several_nodes and not may_pass
+    severity: Severity = "error" if fails else "warning" if several_nodes else "note"
+    return machine.fault("roce-gid-wrong", severity, *problems, sure=fails)
+
+
+def _gid_problem(port: Port, index: str | None) -> str | None:
+    routable = [at for at, gid in port.gids.items() if gid.is_routable]
     if index is None:
-        text = f"{port.label} has no RoCE v2 GID with an IP address"
-    else:
-        holds = f"{filled[index]} ({kinds[index]})" if index in filled else "empty"
-        better = f"; index {routable[0]} is RoCE v2 with an IP address" if routable else ""
-        text = f"NCCL_IB_GID_INDEX={index}, which on {port.label} is {holds}{better}"
-    # Version 1 and link-local GIDs do work within one Ethernet segment.
-    fails = index is not None and index not in filled and several_nodes
-    return machine.fault("roce-gid-wrong", "error" if fails else "warning", text, sure=fails)
+        return None if routable else f"{port.label} has no RoCE v2 GID with an IP address"
+    if index in routable:
+        return None
+    gid = port.gids.get(index)
+    holds = f"{gid.address} ({gid.kind})" if gid else "empty"
+    better = f"; index {routable[0]} is RoCE v2 with an IP address" if routable else ""
+    return f"NCCL_IB_GID_INDEX={index}, which on {port.label} is {holds}{better}"

@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from firstfault.check.job_python import AgentError, JobPython, StuckError
+from firstfault.check.job_python import AgentError, EndedError, JobPython, StuckError
 from firstfault.check.node.machine import Machine
 from firstfault.check.notes import Notes, passed, skipped
 from firstfault.check.plan import ALLOCATORS, STARTERS, Plan
@@ -24,6 +24,7 @@ class Software:
     cuda: str | None = None  # the release that torch was built for
     gpus: int = 0  # that torch can use
     cuda_error: str | None = None
+    uuids: tuple[str, ...] = ()  # of those GPUs, in CUDA's order; older releases give none
 
 
 class Interpreter:
@@ -86,7 +87,7 @@ class Interpreter:
                 notes += machine.fault("module-not-found", "error", text, module="torch")
             return notes
         last = self.python.output().strip().rpartition("\n")[2] if self.python else ""
-        said = last or "it ended without a word" if str(error) == "the process ended" else error
+        said = (last or "it ended without a word") if isinstance(error, EndedError) else error
         notes = machine.fault("import-failed", "error", f"{python} -c 'import torch': {said}")
         return notes + skipped(what, "it cannot be imported")
 

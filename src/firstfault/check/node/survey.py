@@ -9,8 +9,10 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
+from firstfault.catalogue.loader import load
 from firstfault.check.bounded import begin, result
 from firstfault.check.node import gpus, limits, network, rdma
 from firstfault.check.node.machine import Machine
@@ -19,6 +21,7 @@ from firstfault.check.node.nvml import Driver, read_driver
 from firstfault.check.node.software import Interpreter, Software
 from firstfault.check.notes import Notes, passed, skipped, together
 from firstfault.check.plan import Plan, Seat
+from firstfault.launch.rules.environment import environment_findings
 
 T = TypeVar("T")
 
@@ -26,7 +29,7 @@ MOST_GLOO_RANKS = 4  # more on one node would test its CPUs, and not the network
 _SHARED_SETTINGS = ("NCCL_", "TORCH_NCCL_", "GLOO_", "FI_")
 # These rightly differ from node to node, or are not ours to send.
 _OWN_SETTINGS = re.compile(
-    "IFNAME|_HCA|DEBUG|HOSTID|_FILE|_DIR|_HOME|_ROOT|_PATH|_KEY|TOKEN|SECRET"
+    "IFNAME|IFACE|_HCA|_GID_INDEX|_ADDR$|DEBUG|HOSTID|_FILE|_DIR|_HOME|_ROOT|_PATH|_KEY|TOKEN|SECRET"
 )
 
 
@@ -59,7 +62,7 @@ class _Errands:
 
     def __init__(self, machine: Machine, seconds: float) -> None:
         self.machine, self.deadline = machine, time.monotonic() + seconds
-        self.stuck = Notes()
+        self.notes = Notes()  # on those that gave no answer
 
     def start(self, what: str, work: Callable[[], T], otherwise: T) -> Callable[[], T]:
         future = begin(work)
@@ -69,9 +72,11 @@ class _Errands:
                 return result(future, max(self.deadline - time.monotonic(), 1))
             except TimeoutError:
                 text, step = f"no answer from {what}", f"Reading {what}"
-                self.stuck += self.machine.fault("check-incomplete", "warning", text, what=step)
-                self.stuck += skipped(what, "no answer in time")
-                return otherwise
+                self.notes += self.machine.fault("check-incomplete", "warning", text, what=step)
+                self.notes += skipped(what, "no answer in time")
+            except OSError as error:
+                self.notes += skipped(what, error.strerror or str(error))
+            return otherwise
 
         return finish
 
@@ -79,34 +84,30 @@ class _Errands:
 def survey(machine: Machine, plan: Plan, interpreter: Interpreter, seconds: float) -> Profile:
     """The node is examined while torch is imported, which takes far longer."""
     seat, errands = plan.seat, _Errands(machine, seconds)
-    # One process pins nothing, and a shell script may raise the limit itself.
-    may_pass = (seat.size == 1 and plan.processes == 1) or plan.in_shell
     nameless: tuple[list[str], str] = ([], "")
+    no_ports: list[rdma.Port] | None = None
     ask_driver = Driver if plan.on_cpu else read_driver
     driver = errands.start("the GPU driver", ask_driver, Driver(absent="the driver did not answer"))
-    disks = errands.start("the disks", lambda: limits.disks(machine), Notes())
-    script = errands.start("the script's folder", lambda: _has_script(plan), None)
-    fabric = errands.start("RDMA", lambda: rdma.examine(machine, seat.size > 1, may_pass), Notes())
-    names = errands.start("the name service", lambda: _names(machine, seat), nameless)
+    configured = errands.start("nccl.conf", machine.with_nccl_files, machine)
+    disks = errands.start("the disks", partial(limits.disks, machine), Notes())
+    script = errands.start("the script's folder", partial(_has_script, plan), None)
+    fabric = errands.start("RDMA", partial(rdma.read_ports, machine), no_ports)
+    names = errands.start("the name service", partial(_names, machine, seat), nameless)
     interpreter.start(seconds)
 
-    software, found, has_script = interpreter.software, driver(), script()
+    machine, software, own = configured(), interpreter.software, network.interfaces()
+    found, has_script, all_ports = driver(), script(), fabric()
     usable = software.gpus if software and not plan.on_cpu and "NCCL" in software.versions else 0
     processes = max(plan.processes or usable, 1)
-    settings, own = machine.nccl_settings(), network.interfaces()
     addresses, full_name = names()
     gloo = network.gloo_choice(machine.environment, own, machine.name, addresses)
-    wants_nccl = usable or "NCCL_SOCKET_IFNAME" in settings
-    nccl = network.nccl_choice(settings, own) if wants_nccl else None
-    # A task of srun does not know which of the node's GPUs the other tasks take.
-    needed = plan.processes if plan.has_launcher else None
+    wants_nccl = usable or "NCCL_SOCKET_IFNAME" in machine.environment
+    nccl = network.nccl_choice(machine.environment, own) if wants_nccl else None
     notes = [
         plan.notes,
         interpreter.notes,
-        skipped("GPUs", "the launch is for CPUs")
-        if plan.on_cpu
-        else gpus.examine(machine, found, software, needed),
-        fabric(),
+        _gpus(machine, plan, found, software),
+        Notes() if all_ports is None else _rdma(machine, plan, all_ports, tests_nccl=bool(usable)),
         _choice(machine, seat, "NCCL", nccl, own, in_use=bool(usable)),
         _choice(machine, seat, "Gloo", gloo, own, in_use=not usable and software is not None),
         limits.shared_memory(machine),
@@ -115,9 +116,10 @@ def survey(machine: Machine, plan: Plan, interpreter: Interpreter, seconds: floa
         limits.open_files(machine, seat.size * processes),
         limits.threads(machine, processes),
         limits.cpus(machine, processes),
-        errands.stuck,
+        _settings(machine, seat),
+        errands.notes,
     ]
-    ports = [] if errands.stuck.faults else [p for p in rdma.chosen_ports(machine) if p.active]
+    ports = rdma.in_use(machine, all_ports or ())
     traits = _traits(machine, plan, software, found, ports)
     if (carrier := nccl if usable else gloo) and carrier.interface:
         traits |= {} if carrier.interface.name == "lo" else {"MTU": str(carrier.interface.mtu)}
@@ -137,6 +139,30 @@ def survey(machine: Machine, plan: Plan, interpreter: Interpreter, seconds: floa
         has_script=has_script,
         full_name=full_name,
     )
+
+
+def _gpus(machine: Machine, plan: Plan, driver: Driver, software: Software | None) -> Notes:
+    if plan.on_cpu:
+        return skipped("GPUs", "the launch is for CPUs")
+    if plan.has_launcher:
+        return gpus.examine(machine, driver, software, plan.processes)
+    return gpus.examine(
+        machine, driver, software, None, plan.local_rank if plan.processes else None
+    )
+
+
+def _rdma(machine: Machine, plan: Plan, ports: list[rdma.Port], *, tests_nccl: bool) -> Notes:
+    # Whether NCCL uses RDMA depends on NVLink, plugins and libibverbs, so where it can be run,
+    # that decides. One process pins nothing, and a shell script may raise the limit itself.
+    is_single = plan.seat.size == 1 and plan.processes == 1
+    may_pass = tests_nccl or plan.on_cpu or is_single or plan.in_shell
+    return rdma.examine(machine, ports, plan.seat.size > 1, may_pass)
+
+
+def _settings(machine: Machine, seat: Seat) -> Notes:
+    if found := environment_findings(machine.environment, load(), nodes=seat.size):
+        return Notes(findings=found)
+    return passed("NCCL settings", "none is misspelt or harmful")
 
 
 def _names(machine: Machine, seat: Seat) -> tuple[list[str], str]:
@@ -179,7 +205,7 @@ def _choice(
         "interface-not-found",
         "error" if in_use else "warning",
         f"{choice.because}, but the interfaces that are up are {names}",
-        name=choice.because.partition("=")[2] or None,
+        name=machine.environment.get(f"{library.upper()}_SOCKET_IFNAME"),
     )
 
 
@@ -204,7 +230,7 @@ def _traits(
     if ports:
         kinds = sorted({f"{port.link_layer} at {port.gigabits:g} Gb/s" for port in ports})
         traits["active RDMA ports"] = f"{len(ports)}, {' and '.join(kinds)}"
-    for name, value in {**machine.environment, **machine.nccl_settings()}.items():
+    for name, value in machine.environment.items():
         if name.startswith(_SHARED_SETTINGS) and not _OWN_SETTINGS.search(name):
             traits[name] = value[:200]
     return traits

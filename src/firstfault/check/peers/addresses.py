@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from firstfault.check.node.network import BRIDGES, Interface, is_link_local, is_loopback
+from firstfault.check.node.network import BRIDGES, Basis, Interface, is_link_local, is_loopback
 from firstfault.check.node.survey import Profile
 from firstfault.check.notes import Notes, fault, seen, together
 from firstfault.check.peers.roll import minority, odd_ones, quotes
+from firstfault.model.ranks import name_hosts
 from firstfault.model.report import Evidence, Severity
 
 
@@ -20,6 +21,7 @@ class Offer(NamedTuple):
     library: str
     interface: Interface
     because: str
+    basis: Basis
     severity: Severity  # of a fault in it: less for the library that carries no collectives
 
     def quote(self, problem: str) -> Evidence:
@@ -37,11 +39,11 @@ def offers(member: Profile) -> Iterator[Offer]:
         if choice and choice.interface:
             in_use = (library == "NCCL") == bool(member.gpus)
             severity: Severity = "error" if in_use else "warning"
-            yield Offer(member, library, choice.interface, choice.because, severity)
+            yield Offer(member, library, choice.interface, choice.because, choice.basis, severity)
 
 
-def better_interface(bad: Sequence[Offer]) -> str | None:
-    """The one by which each node reached the rendezvous is known to work."""
+def _working_setting(bad: Sequence[Offer]) -> str | None:
+    """The variable that names the interface by which each node reached the rendezvous."""
     hosts_by_name: dict[str, list[str]] = defaultdict(list)
     for offer in bad:
         route = offer.member.route
@@ -51,9 +53,10 @@ def better_interface(bad: Sequence[Offer]) -> str | None:
     variable = f"{bad[0].library.upper()}_SOCKET_IFNAME"
     exact = "=" if bad[0].library == "NCCL" else ""
     if len(hosts_by_name) == 1:
-        return f"Set {variable}={exact}{next(iter(hosts_by_name))}: the rendezvous works over it."
-    each = (f"{exact}{name} on {', '.join(hosts[:4])}" for name, hosts in hosts_by_name.items())
-    return f"Set {variable} to {'; '.join(each)}: the rendezvous works over those."
+        return f"{variable}={exact}{next(iter(hosts_by_name))}"
+    return "; ".join(
+        f"{variable}={exact}{name} on {name_hosts(hosts)}" for name, hosts in hosts_by_name.items()
+    )
 
 
 def wrong_interface(bad: Sequence[Offer], evidence: Sequence[Evidence]) -> Notes:
@@ -64,8 +67,10 @@ def wrong_interface(bad: Sequence[Offer], evidence: Sequence[Evidence]) -> Notes
         cause = "link-local-address-advertised"
     else:
         cause = "wrong-interface-advertised"
-    hosts, fix = [offer.member.host for offer in bad], better_interface(bad)
-    return fault(cause, bad[0].severity, hosts, evidence, fix=fix, address=interface.address)
+    hosts, setting = [offer.member.host for offer in bad], _working_setting(bad)
+    return fault(
+        cause, bad[0].severity, hosts, evidence, address=interface.address, working_setting=setting
+    )
 
 
 def judge(members: Sequence[Profile]) -> Notes:
@@ -96,16 +101,23 @@ def loopback(alike: Sequence[Offer]) -> Notes:
         host, address = offer.member.host, offer.interface.address
         if not is_loopback(address):
             continue
-        if offer.because.endswith(f"resolves to {address}"):
+        if offer.basis == "own-name":
             cause = "hostname-resolves-to-loopback"
-        elif offer.because.endswith("does not resolve"):
+        elif offer.basis == "unresolved":
             cause = "hostname-unresolvable"
         else:
             cause = "wrong-interface-advertised"
         evidence = [offer.quote(", a loopback address")]
         name = host if cause == "hostname-unresolvable" else None
-        fix = better_interface([offer])
-        notes += fault(cause, offer.severity, [host], evidence, fix=fix, address=address, name=name)
+        notes += fault(
+            cause,
+            offer.severity,
+            [host],
+            evidence,
+            address=address,
+            name=name,
+            working_setting=_working_setting([offer]),
+        )
     return notes
 
 

@@ -6,6 +6,7 @@ import itertools
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from firstfault.check.node.survey import Profile
@@ -14,7 +15,8 @@ from firstfault.check.patience import Patience
 from firstfault.check.peers.isolation import Isolation, Pair, isolate
 from firstfault.check.peers.messages import Backend, Group, Order, Report
 from firstfault.check.peers.team import Team
-from firstfault.model.report import Evidence
+from firstfault.model.ranks import name_hosts
+from firstfault.model.report import Evidence, Finding
 
 NAMES = {"gloo": "Gloo", "nccl": "NCCL"}
 TCP_CEILING_GIGABITS = 10  # above this, the CPU and not the link sets the speed over sockets
@@ -36,6 +38,20 @@ class Trial(NamedTuple):
     @property
     def bandwidth(self) -> float:
         return min(report.bandwidth for _, report in self.reports)
+
+    def stated(self) -> tuple[Finding, ...]:
+        """The causes that the ranks printed: each once, with every host that printed it."""
+        alike: dict[str, list[Finding]] = defaultdict(list)
+        for cause in (cause for _, report in self.reports for cause in report.causes):
+            alike[cause.id].append(cause)
+        return tuple(
+            replace(
+                same[0],
+                hosts=tuple(sorted({host for each in same for host in each.hosts})),
+                evidence=tuple(dict.fromkeys(quote for each in same for quote in each.evidence)),
+            )
+            for same in alike.values()
+        )
 
     def failures(self, context: str = "") -> list[Evidence]:
         """Wrong results first, and nothing of members that only waited."""
@@ -122,8 +138,7 @@ class Collectives:
 
     def _failed(self, whole: Trial) -> Notes:
         machines, name = list(self.numbers), NAMES[self.backend]
-        stated = {cause.id: cause for _, report in whole.reports for cause in report.causes}
-        notes = Notes(findings=tuple(stated.values()))
+        notes = Notes(findings=whole.stated())
         alone = []
         if len(machines) > 1:
             trials = self._run("collectives on each node alone", [(each,) for each in machines])
@@ -152,7 +167,7 @@ class Collectives:
     def _cleared(self, found: Isolation) -> list[Evidence]:
         counts = ((found.good, "work in pairs"), (found.undecided, "could not be judged"))
         return [
-            seen("the others", f"{', '.join(sorted(map(self._host, machines))[:8])} {what}")
+            seen("the others", f"{name_hosts(sorted(map(self._host, machines)), 8)} {what}")
             for machines, what in counts
             if machines
         ]
@@ -176,9 +191,8 @@ class Collectives:
             return rdma * 1e9 / 8, SLOW_SHARE["rdma"]
         choices = [member.nccl if self.backend == "nccl" else member.gloo for member in members]
         megabits = [each.interface.megabits for each in choices if each and each.interface]
-        gigabits = (
-            statistics.median_high(megabits or [0]) / 1000 or 1
-        )  # virtual ones have no rating
+        # A virtual interface has no rating, and counts as 1 Gb/s.
+        gigabits = statistics.median_high(megabits or [0]) / 1000 or 1
         return min(gigabits, TCP_CEILING_GIGABITS) * 1e9 / 8, SLOW_SHARE["tcp"]
 
     def _slow(self, whole: Trial, rated: float) -> Notes:

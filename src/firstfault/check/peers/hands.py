@@ -62,9 +62,7 @@ class Hands:
         except AgentError as error:
             return Report(failure=f"the ranks could not be started: {error}")
         finally:
-            for child in children:
-                child.hang_up()
-                self.python.end(child)
+            self.python.end(*children)
         failed = [report for report in reports if report.failure]
         if failed:
             first = next((report for report in failed if report.wrong), failed[0])

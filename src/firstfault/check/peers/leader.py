@@ -9,7 +9,7 @@ from functools import partial
 
 from firstfault.check.node import network
 from firstfault.check.node.survey import Profile
-from firstfault.check.notes import Notes, counted, fault, seen, skipped, together
+from firstfault.check.notes import ENDED_EARLY, Notes, counted, fault, seen, skipped, together
 from firstfault.check.patience import Patience
 from firstfault.check.peers import addresses, differences, roll
 from firstfault.check.peers.collectives import Collectives
@@ -20,7 +20,6 @@ from firstfault.check.plan import Plan
 from firstfault.check.verdict import Conclude
 from firstfault.model.report import Findings
 
-ENDED_EARLY = "an error ended the check early"
 LATER_STAGES = ("connections between the nodes", "large packets", "collectives")
 
 
@@ -32,7 +31,10 @@ class Leader:
         members, notes = self._call_roll()
         self._find_own_route(members)
         present = list(members.values())
-        notes += differences.compare(present) + addresses.judge(present)
+        compared = differences.compare(present)
+        if len(present) < self.plan.seat.least:
+            compared = Notes(compared.faults)  # those that did not come may yet differ
+        notes += compared + addresses.judge(present)
         notes += differences.script(present, self.plan.launch.script)
         failed = notes.has_error or any(member.notes.has_error for member in present)
         notes = self._test(members, failed) + notes

@@ -13,6 +13,7 @@ from firstfault.check.peers import addresses
 from firstfault.check.peers.addresses import Offer
 from firstfault.check.peers.messages import Order, Probe, Target
 from firstfault.check.peers.team import Team
+from firstfault.model.ranks import name_hosts
 from firstfault.model.report import Evidence, Severity
 
 FULL_MESH_UP_TO = 16
@@ -87,7 +88,7 @@ class Links:
             else:
                 blocked[offer.severity].append(link)
         notes = together(self._astray(links, probes) for links in by_offer.values())
-        notes += together(self._firewall(links, probes, level) for level, links in blocked.items())
+        notes += together(self._firewall(links, probes) for links in blocked.values())
         notes += together(self._by_name(link, probes, bool(blocked)) for link in named)
         if notes.faults:
             return notes
@@ -95,7 +96,7 @@ class Links:
             return skipped("some connections", "a node has no address that the others could try")
         pairs = counted(len(self.pairs) // 2, "pair")
         used = (f"{each.library} on {each.interface.name}" for each in self.offers.values())
-        over = ", ".join(sorted(set(used))[:4])
+        over = name_hosts(sorted(set(used)))
         return passed("connections", f"{pairs} of nodes, both ways, on random ports ({over})")
 
     def send_large(self) -> Notes:
@@ -106,9 +107,14 @@ class Links:
         if not lost:
             mtus = sorted({self.offers[link].interface.mtu for link in self.working})
             return passed("large packets", f"they arrive, at MTU {' and '.join(map(str, mtus))}")
-        holes = [link for link in lost if probes[link].largest_packet]
+        holes = [link for link in lost if self._passes_smaller(link, probes[link])]
         stalls = [link for link in lost if link not in holes]
         return self._black_hole(holes, probes) + self._stalled(stalls, probes)
+
+    def _passes_smaller(self, link: Link, probe: Probe) -> bool:
+        """A size that is not below the MTU got through by chance, as on a link that loses much."""
+        mtu = self.offers[link].interface.mtu
+        return probe.largest_packet is not None and (probe.largest_packet < mtu or not mtu)
 
     def _has(self, node: int, address: str) -> bool:
         return any(each.interface.address == address for each in addresses.offers(self.nodes[node]))
@@ -158,30 +164,29 @@ class Links:
         text = f"to {node.host} ({link.address}, port {node.probe_port}): {problem}"
         return seen(self.nodes[link.source].host, text)
 
-    def _blamed(self, links: Sequence[Link]) -> tuple[list[str], str | None]:
-        """The hosts at fault and, if the job can do without them, how."""
+    def _broken(
+        self,
+        cause: str,
+        links: Sequence[Link],
+        evidence: Sequence[Evidence],
+        *,
+        sure: bool = True,
+        **values: object,
+    ) -> Notes:
+        """The nodes at fault make an exclude list only where most of the job would be left."""
         numbers = blame([link[:2] for link in links], self.pairs)
         hosts = sorted(self.nodes[number].host for number in numbers)
-        few = len(hosts) * 2 < len(self.nodes)
-        return (
-            hosts,
-            f"The other nodes work together. Exclude list: {','.join(hosts)}" if few else None,
-        )
+        exclude = ",".join(hosts) if len(hosts) * 2 < len(self.nodes) else ""
+        is_error = any(self.offers[link].severity == "error" for link in links)
+        severity: Severity = "error" if is_error else "warning"
+        return fault(cause, severity, hosts, evidence, sure=sure, exclude=exclude, **values)
 
-    def _severity(self, links: Sequence[Link]) -> Severity:
-        return (
-            "error" if any(self.offers[link].severity == "error" for link in links) else "warning"
-        )
-
-    def _firewall(
-        self, links: Sequence[Link], probes: Mapping[Link, Probe], level: Severity
-    ) -> Notes:
-        hosts, fix = self._blamed(links)
+    def _firewall(self, links: Sequence[Link], probes: Mapping[Link, Probe]) -> Notes:
         evidence = [self._quote(link, probes[link].detail) for link in links]
         port = next(iter(self.nodes.values())).seat.port
         # Sure where the very address that carries the rendezvous takes nothing else.
         sure = any(self._detour(link) == link for link in links)
-        return fault("firewall-blocks-ports", level, hosts, evidence, sure=sure, fix=fix, port=port)
+        return self._broken("firewall-blocks-ports", links, evidence, sure=sure, port=port)
 
     def _astray(self, links: Sequence[Link], probes: Mapping[Link, Probe]) -> Notes:
         offer = self.offers[links[0]]
@@ -193,7 +198,7 @@ class Links:
         if probe.result == "ok" or (firewalled and probe.result != "unresolved"):
             return Notes()
         route = self._detour(link).address
-        fix = f"Add `--local-addr {route}` on {first.host}." if route != link.address else None
+        setting = f"`--local-addr {route}` on {first.host}" if route != link.address else None
         said = f"c10d sends the workers to {link.address}"
         if probe.result == "unresolved":
             evidence = [seen(source.host, f"{said}, but {probe.detail}")]
@@ -203,8 +208,15 @@ class Links:
             to_itself = is_loopback(probe.address)
             cause = "hostname-resolves-to-loopback" if to_itself else "wrong-interface-advertised"
             host = first.host
-        address = probe.address or None
-        return fault(cause, "error", [host], evidence, fix=fix, name=link.address, address=address)
+        return fault(
+            cause,
+            "error",
+            [host],
+            evidence,
+            name=link.address,
+            address=probe.address or None,
+            working_setting=setting,
+        )
 
     def _black_hole(self, links: Sequence[Link], probes: Mapping[Link, Probe]) -> Notes:
         if not links:
@@ -220,15 +232,10 @@ class Links:
                 )
             )
         device = Counter(self.offers[link].interface.name for link in links).most_common(1)[0][0]
-        hosts, fix = self._blamed(links)
-        level = self._severity(links)
-        return fault(
-            "mtu-black-hole", level, hosts, evidence, fix=fix, mtu=largest, interface=device
-        )
+        return self._broken("mtu-black-hole", links, evidence, mtu=largest, interface=device)
 
     def _stalled(self, links: Sequence[Link], probes: Mapping[Link, Probe]) -> Notes:
         if not links:
             return Notes()
-        hosts, fix = self._blamed(links)
         evidence = [self._quote(link, f"64 KiB of data: {probes[link].detail}") for link in links]
-        return fault("transfers-stall", self._severity(links), hosts, evidence, fix=fix)
+        return self._broken("transfers-stall", links, evidence)

@@ -67,7 +67,7 @@ class Approach:
             outcome = self._attempt()
             if isinstance(outcome, Meeting):
                 return outcome
-            if self.obstacle and self.obstacle.command is not None:
+            if self._is_locked_out():
                 return outcome.notes
             now = time.monotonic()
             hopeless_since = (hopeless_since or tried) if outcome.final else None
@@ -89,6 +89,13 @@ class Approach:
         answer: bool | None = child.call("would_host", self.seat.host, seconds=self.patience.start)
         return answer
 
+    def _is_locked_out(self) -> bool:
+        """Not if the port's holder may be another member on this machine. Its notice will tell."""
+        if self.obstacle is None:
+            return False
+        holder = self.obstacle.command
+        return not self.obstacle.in_use or bool(holder and not _A_CHECK.search(holder))
+
     def _left(self) -> float:
         return self.started + self.patience.timeout - time.monotonic()
 
@@ -102,7 +109,7 @@ class Approach:
             return _Miss(notes, final=machine.setting() != "kubernetes")
         if self.server is None and self._should_host(addresses):
             self._host()
-        if self.obstacle and self.obstacle.command is not None:
+        if self.obstacle and self._is_locked_out():
             return _Miss(occupied(machine, self.port, self.obstacle))
         errors = []
         for address in addresses:
@@ -129,9 +136,6 @@ class Approach:
     def _host(self) -> None:
         self.obstacle = network.port_obstacle(self.port)
         if self.obstacle:
-            # Another member on this machine may have been first. Its notice will tell.
-            if _A_CHECK.search(self.obstacle.command or ""):
-                self.obstacle = self.obstacle._replace(command=None)
             return
         child = self.python.fork()
         try:
@@ -226,7 +230,7 @@ class Approach:
             cause, values = "rendezvous-unreachable", {"endpoint": seat.endpoint}
         hosts = [seat.host] if refusal else [self.machine.name, seat.host]
         sure = error.errno == errno.ENETUNREACH
-        return fault(cause, "error", hosts, evidence, sure=sure, fix=None, **values)
+        return fault(cause, "error", hosts, evidence, sure=sure, **values)
 
 
 def wait_until_closed(meeting: Meeting, port: int) -> None:

@@ -9,6 +9,7 @@ from firstfault.check.node.network import is_loopback
 from firstfault.check.node.survey import Profile
 from firstfault.check.notes import Notes, counted, fault, passed, seen, together
 from firstfault.check.plan import Seat
+from firstfault.check.schedulers import MOST_HOSTS
 from firstfault.model.ranks import name_hosts, ranges
 from firstfault.model.report import Evidence, Severity
 
@@ -101,8 +102,10 @@ def _node_ranks(members: Sequence[Profile]) -> Notes:
         if member.seat.rank is not None:
             holders[member.seat.rank].append(member)
     seat, notes = members[0].seat, Notes()
-    free = [rank for rank in range(min(seat.size, 1 << 16)) if rank not in holders]
-    fix = f"No {seat.noun} has {seat.rank_word} {ranges(free)}." if free else None
+    free = _free_ranks(members)
+    untaken = (
+        [seen("all nodes", f"no {seat.noun} has {seat.rank_word} {ranges(free)}")] if free else []
+    )
     for rank, alike in holders.items():
         hosts, claim = [member.host for member in alike], f"has {seat.rank_word} {rank}"
         if len(alike) > 1:
@@ -110,11 +113,16 @@ def _node_ranks(members: Sequence[Profile]) -> Notes:
                 seen(host, claim + (f" {hosts.count(host)} times" if hosts.count(host) > 1 else ""))
                 for host in dict.fromkeys(hosts)
             ]
-            notes += fault("duplicate-node-rank", "error", hosts, evidence, fix=fix)
+            notes += fault("duplicate-node-rank", "error", hosts, evidence + untaken)
         elif not 0 <= rank < (size := alike[0].seat.size):
             evidence = [seen(hosts[0], f"{claim}, but they run from 0 to {size - 1}")]
-            notes += fault("rank-outside-world", "error", hosts, evidence, fix=fix)
+            notes += fault("rank-outside-world", "error", hosts, evidence + untaken)
     return notes
+
+
+def _free_ranks(members: Sequence[Profile]) -> list[int]:
+    taken = {member.seat.rank for member in members}
+    return [rank for rank in range(min(members[0].seat.size, MOST_HOSTS)) if rank not in taken]
 
 
 def _settings(members: Sequence[Profile]) -> Notes:
@@ -148,7 +156,7 @@ def _store_host(members: Sequence[Profile]) -> Notes | None:
     here = [member for member in members if member.machine == leader.machine]
     if leader.seat.backend != "c10d" or any(each.would_host is not False for each in here):
         return None
-    because = leader.gloo.because if leader.gloo and "IFNAME" not in leader.gloo.because else None
+    because = leader.gloo.because if leader.gloo and leader.gloo.basis != "variable" else None
     why = (
         "it was given is_host=0"
         if leader.seat.told_to_host is False
@@ -159,7 +167,7 @@ def _store_host(members: Sequence[Profile]) -> Notes | None:
         "error",
         [leader.host],
         [seen(leader.host, f"has the address {leader.seat.host}, but {why}")],
-        fix=f"Add `--rdzv-conf is_host=1` on {leader.host}, and on no other node.",
+        store_host=leader.host,
         endpoint=leader.seat.endpoint,
     )
 
@@ -180,8 +188,7 @@ def _missing(members: Sequence[Profile], listed: Sequence[str], waited: float) -
         evidence.append(seen(leader.host, f"{seat.host} is loopback here: each node finds itself"))
         if seat.rank and not any(member.seat.rank == 0 for member in members):
             return fault("master-address-wrong", "error", [leader.host], evidence, sure=False)
-    taken = {member.seat.rank for member in members}
-    free = [rank for rank in range(min(seat.size, 1 << 16)) if rank not in taken]
+    free = _free_ranks(members)
     if seat.rank is None:
         who = counted(seat.least - len(members), seat.noun)
     else:
