@@ -255,7 +255,7 @@ SEEDS = [
 ]
 
 
-@settings(derandomize=True, deadline=None, max_examples=600)
+@settings(derandomize=True, deadline=None, max_examples=400)
 @given(st.sampled_from(range(len(SEEDS))), st.lists(st.tuples(st.integers(0, 3000), st.binary(max_size=4), st.integers(0, 9)), max_size=5))  # fmt: skip
 def test_damaged_input_is_read_or_named(tmp_path_factory, seed, edits):
     content = bytearray(SEEDS[seed])

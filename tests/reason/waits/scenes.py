@@ -112,6 +112,7 @@ CASES = {
     "two groups at their first collective": Case(ABSENT, (3,), "likely", "absent-by-silence", numbered(watchdog([0, 1], 1) + watchdog([2], 1, "broadcast"), 0, 1, 0), silent=(3,)),
     "sibling groups in different calls": Case(OPEN, (), "unknown", "waits-not-comparable", numbered(watchdog([0, 1], 9) + watchdog([2, 3], 9, "all_gather"), 0, 1, 0, 1)),
     "sibling groups in the same call": Case(INSIDE, (), "unknown", "all-inside", numbered(watchdog(range(4), 9), 0, 1, 0, 1)),
+    "sibling groups that all receive": Case(OPEN, (), "unknown", "waits-not-comparable", numbered(watchdog(range(4), 9, "recv"), 0, 1, 0, 1)),
     "sibling groups of one name": Case(ABSENT, (3,), "likely", "absent-by-counters", dumped([0, 1], [SUM, BARRIER], False, "7", [0, 1]) + dumped([2], [WIDE, SUM], True, "7", [2, 3]) + dumped([3], [WIDE], False, "7", [2, 3])),
     "ranks outside the subgroup that waits": Case("ranks-split", (), "unknown", "two-camps", numbered(watchdog([2, 3], 9, group="5"), 0, 1) + counters([0, 1], 4, 4)),
     "half of a copy of the world is silent": Case(ABSENT, (0, 1), "likely", "absent-by-silence", numbered(watchdog([2, 3], 9, group="1"), 2, 3), silent=(0, 1)),

@@ -17,7 +17,7 @@ from firstfault.reason.waits.chains import Chains
 from firstfault.reason.waits.grouping import group_ranks
 from firstfault.reason.waits.merging import input_order
 from firstfault.reason.waits.operations import INIT, place
-from firstfault.reason.waits.scene import Scene
+from firstfault.reason.waits.scene import Scene, seq_of
 from firstfault.reason.waits.verdict import Verdict, largest_first, minority, sentence
 
 _MOST_EVIDENCE = 5
@@ -156,7 +156,7 @@ def _nobody_to_blame(scene: Scene, ends: Sequence[Blockage]) -> Verdict:
     values = {"operation": operation, "waiters": waiters}
     unseen = scene.unseen(blockage.group)
     # Sibling groups that are stuck in the same operation say the same as one would.
-    is_uniform = len({wait.waiting for wait in blockage.waiters}) == 1 and blockage.spans_groups
+    is_uniform = seq_of(blockage.first) and len({wait.waiting for wait in blockage.waiters}) == 1
     comparable = blockage.is_pair or is_uniform or disagreement.in_one_group(blockage)
     kind, name = kinds.WAIT_UNEXPLAINED, "peers-unseen"
     if unseen or len(present) == 1:

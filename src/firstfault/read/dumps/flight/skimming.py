@@ -20,7 +20,8 @@ _POP_MARK = b"1"
 def skimmed(data: bytes) -> bytes | None:
     """The same pickle with its older entries empty, but for the first."""
     found = _BETWEEN_ENTRIES.search(data)
-    if not found:
+    # Even an old send can show that a group's numbers are not to be compared.
+    if not found or b":send " in data or b":recv " in data:
         return None
     joint, rest = found[0][1:], data[found.end() :]
     older = rest.count(joint) - _KEPT
