@@ -110,6 +110,7 @@ CASES = {
     "ahead after the same call": Case(INSIDE, (), "unknown", "all-inside", THREE_WAIT + dumped([3], [SUM, SUM, SUM])),
     "numbers of different groups": Case(OPEN, (), "unknown", "waits-not-comparable", watchdog([0, 2, 3], 9) + watchdog([1], 4000)),
     "two groups at their first collective": Case(ABSENT, (3,), "likely", "absent-by-silence", numbered(watchdog([0, 1], 1) + watchdog([2], 1, "broadcast"), 0, 1, 0), silent=(3,)),
+    "lines of subgroups beside a silent rank": Case(ABSENT, (0,), "likely", "absent-by-silence", numbered(watchdog([1, 2], 1) + watchdog([3], 1, "broadcast"), 0, 1, 2), silent=(0,)),
     "sibling groups in different calls": Case(OPEN, (), "unknown", "waits-not-comparable", numbered(watchdog([0, 1], 9) + watchdog([2, 3], 9, "all_gather"), 0, 1, 0, 1)),
     "sibling groups in the same call": Case(INSIDE, (), "unknown", "all-inside", numbered(watchdog(range(4), 9), 0, 1, 0, 1)),
     "sibling groups that all receive": Case(OPEN, (), "unknown", "waits-not-comparable", numbered(watchdog(range(4), 9, "recv"), 0, 1, 0, 1)),

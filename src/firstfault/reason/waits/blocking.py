@@ -41,14 +41,18 @@ class Blockage(NamedTuple):
         return self.group is None and (len(strides) > 1 or any(each < 1 for each in strides))
 
     @property
-    def may_be_whole_subgroup(self) -> bool:
-        """Whether nothing shows that this group has members other than its waiters."""
-        numbers = [wait.group_rank for wait in self.waiters]
-        is_subgroup = self.group not in (None, DEFAULT_GROUP) or any(
+    def is_subgroup(self) -> bool:
+        """Whether its name, or some waiter's number within it, is not the default group's."""
+        return self.group not in (None, DEFAULT_GROUP) or any(
             wait.group_rank not in (None, wait.rank) for wait in self.waiters
         )
-        has_gaps = any(number is not None and number >= len(numbers) for number in numbers)
-        return is_subgroup and len(numbers) > 1 and not has_gaps and not self.first.members
+
+    @property
+    def may_be_whole_subgroup(self) -> bool:
+        """Whether nothing shows that this group has members other than its waiters."""
+        count = len(self.waiters)
+        has_gaps = any((wait.group_rank or 0) >= count for wait in self.waiters)
+        return self.is_subgroup and count > 1 and not has_gaps and not self.first.members
 
 
 def describe_wait(position: Position) -> str:

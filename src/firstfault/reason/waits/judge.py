@@ -97,7 +97,8 @@ def _verdicts(scene: Scene, blockages: Sequence[Blockage]) -> Iterator[Verdict |
     for blockage in blockages:
         mismatch = disagreement.compare_records(scene, blockage)
         # Lines that name no group may differ because they come from two groups.
-        if mismatch and (blockage.group or mismatch.blamed or not (absent and absent.blamed)):
+        is_sound = blockage.group or (mismatch and mismatch.blamed and not blockage.is_subgroup)
+        if is_sound or not (absent and absent.blamed):
             yield chained(blockage, mismatch)
     if absent and not absent.blamed:
         yield _odd_stack(scene)
