@@ -82,3 +82,18 @@ def test_no_pattern_nests_unbounded_repeats():
 
 def test_skimming_a_file_gives_what_parsing_it_does():
     assert {name: Outline.of(cause) for name, cause in CAUSES.items()} == CAUSES.outlines
+
+
+@pytest.mark.parametrize(
+    ("line", "host"),
+    [
+        ("State=NODE_FAIL JobID=71 NodeList=gpu-[1-2] FailedNode=gpu-2", "gpu-2"),
+        ("State=BOOT_FAIL JobID=71 NodeList=gpu-1", "gpu-1"),
+        ("State=NODE_FAIL JobID=71 NodeList=gpu-[1-2]", None),
+        ("State=NODE_FAIL JobID=71 NodeList=gpu-1,gpu-2", None),
+        ("trainer-worker-1   0/1     OOMKilled   0          41m", "trainer-worker-1"),
+    ],
+)
+def test_a_scheduler_names_a_host_only_when_it_singles_one_out(line, host):
+    (event,) = events(line + "\n")
+    assert event.values.get("host") == host
