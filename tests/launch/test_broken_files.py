@@ -74,7 +74,8 @@ BOMB = "distributed_type: FSDP\na0: &a0 [x, x]\n" + "".join(
     ],
     ids=range(8),
 )
-def test_bombs_are_refused_and_do_not_stop_a_folder(name, content):
+def test_bombs_are_refused_and_do_not_stop_a_folder(name, content, monkeypatch):
+    monkeypatch.setattr("firstfault.launch.shell.tracer.MOST_COMMANDS", 1000)
     with pytest.raises(InputError, match=name):
         lint_files({name: content})
     Path(name).write_text(content + "\n# deepspeed")

@@ -41,6 +41,7 @@ CASES = [
     launched("no type", "bad-config-file", "«¦distributed_type: MULTI_GPU\n»num_processes: 2\n", says="must be specified"),
     launched("no process count", "bad-config-file", "distributed_type: MULTI_GPU«¦\nnum_processes: 2»\n", says="manually pass in `--num_processes`"),
     launched("lost indentation", "yaml-indentation-lost", config("FSDP", "fsdp_config:\n«¦  »fsdp_use_orig_params: true"), severity="warning", says="had unknown keys"),
+    Case("a fork's section", "bad-config-file", {"a.yaml": config(more="«turbo_config:\n  enabled: true¦»")}, severity="note"),
     Case("repeated key", "bad-config-file", {"a.yaml": config(more="«num_processes: 4¦»")}, severity="warning"),
     launched("loading without sync", FSDP, fsdp("cpu_ram_efficient_loading: true", "sync_module_states: «false¦true»"), says="set `--fsdp_sync_module_states` to `True`"),
     launched("stage beside the file", CONFLICT, config("DEEPSPEED", WITH_FILE + "\n  «zero_stage: 2¦»"), accelerate_script(), zero(), says="When using `deepspeed_config_file`"),

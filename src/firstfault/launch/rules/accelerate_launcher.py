@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from firstfault.launch.findings.problem import Problem, count, error, nearest, warning
+from firstfault.launch.findings.problem import Problem, count, error, nearest, note, warning
 from firstfault.launch.formats.accelerate_config import SECTIONS, TOP_LEVEL_KEYS
 from firstfault.launch.jobs.job import Job
 from firstfault.launch.launchers.accelerate import SINGLE_PROCESS_ENGINES
@@ -42,11 +42,13 @@ def config_keys(job: Job) -> Iterator[Problem]:
             )
             hint = f" It belongs under {section}." if section and not meant else ""
             reason = f"accelerate refuses a config with the unknown key {key}.{hint}"
-            # A fork, or a newer release, may have a section of its own.
-            is_section = key.endswith("_config") and node.table and not nearest(key, SECTIONS, 0.85)
-            yield error(
-                "bad-config-file", reason, node.key, to=meant, fix="Correct or remove it."
-            ).unless_sure(not is_section)
+            if key.endswith("_config") and node.table and not nearest(key, SECTIONS, 0.85):
+                reason = f"Only a fork of accelerate, or a newer release, takes the section {key}."
+                yield note("bad-config-file", reason, node.key, fix="With any other, remove it.")
+            else:
+                yield error(
+                    "bad-config-file", reason, node.key, to=meant, fix="Correct or remove it."
+                )
     for key, node in config.root.repeats:
         reason = f"{key} is given twice, and the later value wins."
         yield warning("bad-config-file", reason, node.key, fix="Keep one of them.")

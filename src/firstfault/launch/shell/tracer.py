@@ -34,7 +34,7 @@ from firstfault.launch.shell.syntax import split_command
 from firstfault.launch.text import Source, Span, Word
 from firstfault.model.errors import InputError
 
-MOST_COMMANDS, MOST_LAUNCHES, DEEPEST = 5_000, 100, 8
+MOST_COMMANDS, MOST_LAUNCHES, DEEPEST = 10_000, 100, 8
 _BYTES_PER_COMMAND = 200  # what entering a script or function costs, whatever it holds
 SPREADERS = ("srun", "mpirun", *REMOTE)
 
