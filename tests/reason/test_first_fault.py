@@ -162,3 +162,9 @@ def test_a_traceback_in_a_separate_standard_error_needs_an_exit_to_be_the_cause(
         ).cause.id
         == cause
     )
+
+
+def test_an_unrelated_exception_after_a_known_warning_stays_open(tmp_path):
+    found = explain(tmp_path, text(MEMLOCK, "loading the model", NOISE[-1]))
+    assert (found.cause.id, found.cause.confidence) == ("memlock-limit", "likely")
+    assert [each.id for each in found.alternatives] == ["uncaught-exception"]

@@ -35,3 +35,21 @@ def test_the_other_lines_show_the_rank(tmp_path, parts, ranks):
 def test_a_groups_own_number_shows_that_a_local_rank_is_not_the_global_one(tmp_path):
     line = "[default0]:[E ProcessGroupNCCL.cpp:1515] [PG 0 (default_pg) Rank 12] Process group watchdog thread terminated with exception: CUDA error: uncorrectable ECC error encountered"
     assert explain(tmp_path, text(line)).cause.ranks == (12,)
+
+
+def test_the_pod_that_kubectl_describes_is_the_host(tmp_path):
+    def pod(name, reason):
+        return [
+            f"Name:             {name}",
+            "Containers:",
+            "    State:          Terminated",
+            f"      Reason:       {reason}",
+            "QoS Class:        Burstable",
+        ]
+
+    found = explain(tmp_path, text(pod("train-0", "Error"), pod("train-1", "OOMKilled")))
+    assert (found.cause.id, found.cause.hosts, found.job.setting) == (
+        "host-oom-kill",
+        ("train-1",),
+        "kubernetes",
+    )

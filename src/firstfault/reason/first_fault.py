@@ -209,6 +209,11 @@ def _warned(suspects: Suspects, specific_only: bool = False) -> Choice | None:
     else:
         is_alone = len({each.cause.id for each in known}) == 1
         is_plain = is_alone and not any(map(is_death, suspects.symptoms))
+        if in_main and precedes(event, in_main[-1]) and is_uncatalogued(in_main[-1]):
+            text = (
+                "An exception follows this line, and nothing shows that the one led to the other."
+            )
+            return Choice(event, "likely", Inference("warning-before-error", text), (in_main[-1],))
     if event.record.shape == "side":
         text = "It was raised in a thread or a child process, so its rank could stay alive."
         return Choice(event, "likely", Inference("raised-on-the-side", text))

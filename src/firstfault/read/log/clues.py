@@ -42,6 +42,7 @@ _TRAITS: dict[str, Trait] = {
     "slurmstepd": ("setting", "slurm"),
     "srun: ": ("setting", "slurm"),
     "SLURM auto-requeueing": ("setting", "slurm"),
+    "QoS Class:  ": ("setting", "kubernetes"),
     ".svc.cluster.local": ("setting", "kubernetes"),
     "Sending process ": ("launcher", "torchrun"),
     "Setting OMP_NUM_THREADS": ("launcher", "torchrun"),
@@ -57,9 +58,11 @@ _TRAITS: dict[str, Trait] = {
 }
 _INTERFACE_LITERALS = ("Bootstrap : Using ", "Bootstrap: Using ")
 _INTERFACE = re.compile(r"Using (?:\[0\])?([\w.@-]+):([\da-f.:]+)")
+POD_LITERAL = "Name:      "  # heads the output of `kubectl describe pod`
+_POD = re.compile(r"Name: +([a-z\d][a-z\d.-]{0,252})\s*")
 _CONTAINER_ID = re.compile(r"[0-9a-f]{12}")
 _PYTHON = re.compile(r"/python(3\.\d+)/")
-LITERALS = (*_IDENTITIES, *_VERSIONS, *_TRAITS, *_INTERFACE_LITERALS)
+LITERALS = (*_IDENTITIES, *_VERSIONS, *_TRAITS, *_INTERFACE_LITERALS, POD_LITERAL)
 _ALL = frozenset(LITERALS)
 _pattern = cache(re.compile)
 
@@ -83,6 +86,11 @@ def trait_of(line: Line) -> Trait | None:
         return ("setting", "kubernetes") if line.label == "pod" else ("tasks", "mpi")
     host = line.process.host
     return ("setting", "docker") if host and _CONTAINER_ID.fullmatch(host) else None
+
+
+def described_pod(text: str) -> str | None:
+    found = _POD.fullmatch(text)
+    return found and found[1]
 
 
 def python_version(frames: Iterable[Frame]) -> Version | None:

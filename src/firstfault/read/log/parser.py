@@ -50,6 +50,7 @@ class Parser:
         self._listener = Listener(log, owner, among_many, caps)
         self._tracebacks = tracebacks.Tracebacks(min(most_records, _MOST_EXCEPTIONS), caps)
         self._exits = exits.Exits(caps)
+        self._pod: str | None = None  # the one that `kubectl describe` is describing
         self._contexts = 0 if among_many else _RECORDS_WITH_CONTEXT
 
     @property
@@ -75,7 +76,11 @@ class Parser:
             self._tracebacks.interrupt()
         if not (listener.has_met_wait or literals.isdisjoint(self._vocabulary.waits)):
             listener.at_first_wait(spot)
+        if clues.POD_LITERAL in literals:
+            self._pod = clues.described_pod(raw) or self._pod
         for line in messages(raw):
+            if self._pod and raw.startswith("      Reason: "):
+                line = line._replace(process=Process(host=self._pod))
             self._read_message(spot, listener.owned(line), literals)
 
     def _read_message(self, spot: Spot, line: Line, literals: frozenset[str]) -> None:
