@@ -3,7 +3,7 @@
 import json
 import sys
 
-from tests.cluster.slurm import wait_for
+from tests.cluster.commands import wait_for
 from tests.schemas import validate
 
 PORT = 29500

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.check.launches import PORT, Verdict, agreed, check, static
-from tests.cluster.slurm import wait_for
+from tests.cluster.commands import wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.cluster, pytest.mark.usefixtures("script")]
 

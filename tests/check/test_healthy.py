@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.check.launches import PORT, Verdict, agreed, c10d, check, static
-from tests.cluster.slurm import wait_for
+from tests.cluster.commands import wait_for
 from tests.needs import need, need_module
 
 pytestmark = [pytest.mark.slow, pytest.mark.cluster, pytest.mark.usefixtures("script")]

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.check.launches import PORT, Verdict, agreed, check, static, with_a_hasty_leader
-from tests.cluster.slurm import wait_for
+from tests.cluster.commands import wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.cluster, pytest.mark.usefixtures("script")]
 BOTH = ["node01", "node02"]

@@ -6,7 +6,7 @@ import pytest
 
 from firstfault import InputError
 from firstfault.read.slurm_job import locate
-from tests.cluster.slurm import wait_for
+from tests.cluster.commands import wait_for
 
 CRASH = """#!/bin/sh
 srun -N2 -l --output=steps/%j.%s.%N.txt {python} -c '

@@ -92,7 +92,7 @@ def ranks(tmp_path):
 
 
 def test_real_faulthandler_dumps(ranks, tmp_path):
-    from tests.cluster.slurm import wait_for
+    from tests.cluster.commands import wait_for
 
     for rank, process in enumerate(ranks):
         process.send_signal(signal.SIGUSR1)
