@@ -197,12 +197,13 @@ def test_a_python_that_is_no_rank_loads_almost_nothing(probed):
     assert not list(probed.folder.glob("nodes/*"))
 
 
-def test_a_launchers_restart_replaces_the_ranks_that_failed(probed):
-    code = """
+@pytest.mark.parametrize("again", [4, 0], ids=["as-before", "renumbered"])
+def test_a_launchers_restart_replaces_the_ranks_that_failed(probed, again):
+    code = f"""
 import os, subprocess, sys, torch
-for ranks in ("01", "0"):
-    for rank in ranks:
-        subprocess.run([sys.executable, "-c", "import os; 1 / int(os.environ['OK'])"], env={**os.environ, "RANK": rank, "OK": str(int(ranks == "0"))})
+for rank, local_rank, ok in [(4, 0, 0), (5, 1, 0), ({again}, 0, 1)]:
+    env = dict(os.environ, RANK=str(rank), LOCAL_RANK=str(local_rank), OK=str(ok))
+    subprocess.run([sys.executable, "-c", "import os; 1 / int(os.environ['OK'])"], env=env)
 """
     probed(code)
-    assert [(each["rank"], each["error"]) for each in probed.ranks()] == [(0, None)]
+    assert [(each["rank"], each["error"]) for each in probed.ranks()] == [(again, None)]

@@ -165,6 +165,20 @@ def test_a_signal_under_status_0_counts_if_the_launcher_failed(tmp_path, launche
     assert firstfault.explain(root).outcome == outcome
 
 
+def test_the_rank_of_a_node_that_was_replaced_is_its_successors(tmp_path):
+    root = write_folder(tmp_path, [[rank(1, still=0)], [rank(0), rank(1, "saves")]])
+    (root / "attempt-1/watch.json").write_text('{"silent": {"gpu-0000.1": 1}}')
+    assert blame(firstfault.explain(root)) == ("rank-never-arrived", (1,), "save_checkpoint")
+
+
+def test_a_failure_that_an_elastic_job_got_over_on_another_node_is_none(tmp_path):
+    failed = rank(
+        0, "saves", 0, error=raised(100.0, "'labels'", "KeyError"), ending=ended(100.1, 1)
+    )
+    root = write_folder(tmp_path, [[failed], [rank(0, "saves", 0, ending=ended(900, 0))]], status=0)
+    assert firstfault.explain(root).outcome == "no-failure"
+
+
 @pytest.mark.parametrize(("waits", "is_named"), [(60, True), (4, False)])
 def test_one_long_wait_makes_no_straggler(tmp_path, waits, is_named):
     ranks = [

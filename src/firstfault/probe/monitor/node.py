@@ -42,9 +42,7 @@ class Node:
         holders = [
             each
             for each in self.subjects
-            if each is not newcomer
-            and each.role == "rank"
-            and each.said.get("rank") == newcomer.said["rank"]
+            if each is not newcomer and each.role == "rank" and _has_same_place(each, newcomer)
         ]
         if not holders or not all(each.ending for each in holders):
             return
@@ -109,3 +107,11 @@ class Node:
             "versions": next((each["versions"] for each in said if "versions" in each), {}),
             "setting": next((each["setting"] for each in said if each.get("setting")), None),
         }
+
+
+def _has_same_place(one: Subject, other: Subject) -> bool:
+    """An elastic launcher may give its workers other ranks when it restarts them."""
+    local_rank = one.said.get("local_rank")
+    is_same_worker = local_rank is not None and local_rank == other.said.get("local_rank")
+    is_sibling = one.ancestors[:1] == other.ancestors[:1]
+    return one.said.get("rank") == other.said["rank"] or (is_same_worker and is_sibling)

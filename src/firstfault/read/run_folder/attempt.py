@@ -34,13 +34,19 @@ class AttemptState:
 
     @cached_property
     def ranks(self) -> list[Member]:
-        """One process for each rank, where several nodes lay claim to it."""
+        """One process for each rank. An elastic launcher hands a lost node's ranks to another."""
+
+        def standing(member: Member) -> tuple[bool, bool, bool, float]:
+            end = member.ending or member.error
+            is_heard = member.node not in self.silent
+            return member.proved, is_heard, member.active, end.time if end else 0.0
+
         chosen: dict[object, Member] = {}
         for node in self.nodes.values():
             for member in node.ranks:
                 key = member.process if member.process.rank is None else member.process.rank
                 rival = chosen.get(key)
-                if not rival or (member.proved, member.active) > (rival.proved, rival.active):
+                if not rival or standing(member) > standing(rival):
                     chosen[key] = member
         return list(chosen.values())
 
