@@ -19,6 +19,7 @@ from tests.run.harness import (
     forked,
     on_gpus,
     python,
+    rendezvous,
     torchrun,
 )
 
@@ -68,7 +69,7 @@ def test_under_mp_spawn_a_job_that_moves_is_cleared_and_a_stopped_rank_is_named(
 
 
 def test_ranks_that_all_stand_still_give_their_line(start):
-    job = start(on_gpus("all-wait"))
+    job = start(on_gpus("all-wait"), env=rendezvous())
     job.await_text("step 2")
     assert blame(diagnosis_of(job)) == ("all-ranks-idle", [], "take_lock")
 

@@ -75,6 +75,7 @@ def command(
 ) -> int:
     """Run a job and watch it: name the rank and line of a hang, and diagnose a failure.
 
+    \b
     Example: firstfault run -- torchrun --nproc-per-node 8 train.py
     """
     if not words:
@@ -127,10 +128,9 @@ def _mistakes(words: tuple[str, ...], causes: tuple[Path, ...]) -> Iterator[str]
 
 def _passes_check(words: tuple[str, ...]) -> bool:
     from firstfault.cli.check import examine
-    from firstfault.render.secrets import mask
     from firstfault.render.text import render_findings
 
-    findings = mask(examine(words))
+    findings = examine(words)
     print(render_findings(findings, **look(None, sys.stderr)), end="", file=sys.stderr, flush=True)
     if findings.has_error:
         warn("the check failed, so the job was not started")
