@@ -77,7 +77,6 @@ def _choose(name: str, known: Catalogue) -> list[Cause]:
 def _mentions(cause: Cause, words: list[str]) -> bool:
     examples = (example for match in cause.matches for example in match.examples)
     text = " ".join((cause.id, cause.title, cause.why, *examples)).lower()
-    text = text.replace("out of memory", "out of memory oom")
     return all(word in text for word in words)
 
 

@@ -36,7 +36,7 @@ def gist(message: str, most: int) -> str:
 
 def clipped(text: str, most: int) -> str:
     """The start of a message, or its end where the reader has cut the start away as idle."""
-    text = gist(text, len(text))
+    text = _BUILD_PATH.sub("[", text)
     if len(text) > most and text.startswith("...") and not text.endswith("..."):
         return "..." + text[3 - most :]
     return clip(text, most)

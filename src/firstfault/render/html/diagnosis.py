@@ -147,7 +147,14 @@ def _finding(finding: Finding) -> Markup:
     rows = [("should read", finding.correction)] if finding.correction else []
     return tag(
         "div",
-        tag("h3", tag("b", wording.summary(finding)), " ", badge, " ", tag("code", finding.id)),
+        tag(
+            "h3",
+            tag("b", prose(wording.summary(finding))),
+            " ",
+            badge,
+            " ",
+            tag("code", finding.id),
+        ),
         tag("p", prose(finding.why)),
         _location(finding.location),
         quotes(finding.evidence),

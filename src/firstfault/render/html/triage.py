@@ -7,7 +7,16 @@ from collections.abc import Sequence
 from firstfault.model.triage import BlamedHost, CauseCount, Failure, Triage, TriagedJob
 from firstfault.render import quoting, wording
 from firstfault.render import triage_wording as words
-from firstfault.render.html.markup import Markup, definitions, join, page, section, table, tag
+from firstfault.render.html.markup import (
+    Markup,
+    definitions,
+    join,
+    page,
+    prose,
+    section,
+    table,
+    tag,
+)
 from firstfault.render.html.quotes import quote
 
 _MOST_FAILURES_OPEN = 5
@@ -47,7 +56,7 @@ def _ranking(triage: Triage, anchors: dict[str, str]) -> Markup | None:
         (
             f"{cause.jobs:,}",
             tag("span", cls="ff-bar", style=f"width: {cause.jobs / causes[0].jobs:.0%}"),
-            (tag("a", cause.title, href=f"#{anchors[cause.id]}"), _badge(doubts[cause.id])),
+            (tag("a", prose(cause.title), href=f"#{anchors[cause.id]}"), _badge(doubts[cause.id])),
             words.time_cell(cause.time_lost, cause.jobs),
         )
         for cause in causes
@@ -70,7 +79,9 @@ def _host(host: BlamedHost) -> Markup:
 
 
 def _cause(cause: CauseCount, anchor: str) -> Markup:
-    title = tag("h3", tag("b", cause.title), " ", tag("code", cause.id), f" {cause.category}")
+    title = tag(
+        "h3", tag("b", prose(cause.title)), " ", tag("code", cause.id), f" {cause.category}"
+    )
     first, rest = cause.failures[:_MOST_FAILURES_OPEN], cause.failures[_MOST_FAILURES_OPEN:]
     label = tag("summary", f"and in {wording.count(len(rest), 'other way')}")
     more = tag("details", label, map(_failure, rest)) if rest else None
