@@ -23,7 +23,15 @@ DURING = "[rank2]: During handling of the above exception, another exception occ
 WAITED = "RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:81] Timed out waiting 5000ms for recv operation to complete"
 MISMATCH = "RuntimeError: Detected mismatch between collectives on ranks. Rank {} is running collective: CollectiveFingerPrint(TensorShape=[{}]), but Rank 9 is running another"
 
+COPY_FAILED = (
+    "subprocess.CalledProcessError: Command '['cp', 'a', 'b']' returned non-zero exit status 1."
+)
+BEGUN = traceback(None, "")[:-1]
+
 CASES = {
+    "a command's own words before its status": (["cp: error writing 'b': No space left on device", traceback(1, COPY_FAILED)], "disk-full", "likely", (1,)),
+    "a command's status alone": ([traceback(1, COPY_FAILED)], "command-failed", "unknown", (1,)),
+    "a shredded line beside one that lost its message": ([BEGUN, BEGUN, BEGUN, "ModuleNotFoundError: No module named 'x'ModuleNotFoundErrorModuleNotFoundError", "ModuleNotFoundError: "], "module-not-found", "confirmed", ()),
     "a fault printed after its victims": ([traceback(0, CLOSED), traceback(1, OOM)], "gpu-out-of-memory", "confirmed", (1,)),
     "the earlier of two faults": ([traceback(1, OOM), traceback(0, "KeyError: 1")], "gpu-out-of-memory", "confirmed", (1,)),
     "an error while a rank cleans up after its wait": ([timeout(0), traceback(0, "ValueError: closed"), timeout(1), summary(0, 1, [1, 2])], "rank-never-arrived", "likely", (2,)),

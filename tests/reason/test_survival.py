@@ -88,3 +88,11 @@ def test_a_traceback_logged_as_a_warning_is_no_failure(tmp_path, level, outcome)
 def test_a_caught_exception_does_not_explain_a_kill(tmp_path):
     caught = [*NOISE[-1][:-1], "OSError: image file is truncated (25 bytes not processed)"]
     assert explain(tmp_path, text(caught, summary(1, -9, [0]))).cause.id == "killed-by-sigkill"
+
+
+def test_one_line_that_looks_like_a_step_is_no_work(tmp_path):
+    error = text(traceback(None, "KeyError: 1"), "srun: error: gpu-1: task 3: Segmentation fault")
+    assert (
+        explain(tmp_path, {"job.err": error, "job.out": "resume from step 0\n"}).cause.id
+        == "uncaught-exception"
+    )

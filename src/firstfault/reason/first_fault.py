@@ -88,8 +88,7 @@ def _among_deaths(suspects: Suspects, deaths: Sequence[Event]) -> Choice | None:
     leaders = [each for each in distinct if not any(precedes(other, each) for other in distinct)]
     first = min(leaders, key=_vagueness)
     if first.record.shredded:
-        same_type = (each for each in deaths if each.record.exception == first.record.exception)
-        first = next((each for each in same_type if not each.record.shredded), first)
+        first = _best_copy(first, deaths)
     if behind := _behind(suspects, first, deaths):
         text = "The error that ended the process only follows from the one quoted first."
         ceiling: Confidence = "confirmed" if is_death(behind) else "likely"
@@ -99,6 +98,12 @@ def _among_deaths(suspects: Suspects, deaths: Sequence[Event]) -> Choice | None:
         text = "Several files begin with different faults, and nothing in them gives an order."
         return Choice(first, "likely", Inference("unordered-faults", text), rivals)
     return Choice(first, rivals=rivals)
+
+
+def _best_copy(shredded: Event, deaths: Sequence[Event]) -> Event:
+    """Of the ranks that raised the same, one may have got its line out whole."""
+    copies = [each for each in deaths if each.record.exception == shredded.record.exception]
+    return min(copies, key=lambda each: (_vagueness(each), each.record.shredded))
 
 
 def _behind(suspects: Suspects, death: Event, deaths: Sequence[Event]) -> Event | None:

@@ -7,7 +7,7 @@ import re
 from firstfault.model.facts import Process, Record
 from firstfault.model.logs import Clue, Log, Vocabulary
 from firstfault.model.report import QUOTE_LIMIT, Evidence
-from firstfault.read.log import clock, clues, exits, ordinary, tracebacks
+from firstfault.read.log import clock, clues, exits, ordinary, prefaces, tracebacks
 from firstfault.read.log.caps import Caps
 from firstfault.read.log.listener import Listener
 from firstfault.read.log.notices import notice_before, own_rank
@@ -15,12 +15,16 @@ from firstfault.read.log.prefixes import Line, messages
 from firstfault.read.log.spot import Spot
 
 # Signs of an error that is neither an exception nor in the catalogue.
-_ALARMS = frozenset({"ERROR", "FATAL", "CRITICAL", ": error: ", "Error", "Fatal", "NCCL WARN"})
-_ALARM = re.compile(r"\b(?:ERROR|FATAL|CRITICAL|NCCL WARN)\b|^(?:Error|Fatal)\b|: error: ")
+_ALARMS = frozenset(
+    {"ERROR", "FATAL", "CRITICAL", ": error: ", ": fatal error: ", "Error", "Fatal", "NCCL WARN"}
+)
+_ALARM = re.compile(
+    r"\b(?:ERROR|FATAL|CRITICAL|NCCL WARN)\b|^(?:Error|Fatal)\b|: (?:fatal )?error: "
+)
 _CANCEL, _SAME_ZONE_WITHIN = " CANCELLED AT ", 600
 _EXITS, _CLUES = frozenset(exits.LITERALS), frozenset(clues.LITERALS)
 _TRACEBACKS = frozenset(tracebacks.LITERALS)
-LITERALS = _ALARMS | _EXITS | _CLUES | _TRACEBACKS
+LITERALS = _ALARMS | _EXITS | _CLUES | _TRACEBACKS | prefaces.LITERALS
 
 _MOST_EXCEPTIONS = 40_000
 _RECORDS_WITH_CONTEXT = 400
@@ -50,6 +54,7 @@ class Parser:
         self._listener = Listener(log, owner, among_many, caps)
         self._tracebacks = tracebacks.Tracebacks(min(most_records, _MOST_EXCEPTIONS), caps)
         self._exits = exits.Exits(caps)
+        self._prefaces = prefaces.Prefaces(log.records)
         self._pod: str | None = None  # the one that `kubectl describe` is describing
         self._contexts = 0 if among_many else _RECORDS_WITH_CONTEXT
 
@@ -76,6 +81,8 @@ class Parser:
             self._tracebacks.interrupt()
         if not (listener.has_met_wait or literals.isdisjoint(self._vocabulary.waits)):
             listener.at_first_wait(spot)
+        if not literals.isdisjoint(prefaces.LITERALS):
+            self._prefaces.feed(literals, spot.offset + spot.start, self.work)
         if clues.POD_LITERAL in literals:
             self._pod = clues.described_pod(raw) or self._pod
         for line in messages(raw):
@@ -170,6 +177,7 @@ class Parser:
 
     def finish(self) -> Log:
         log = self._log
+        self._prefaces.release(log.size, self.work)
         raised = self._tracebacks.finish()
         if raised and (version := clues.python_version(raised[0].frames)):
             log.clues.append(Clue(raised[0].order, version=version))

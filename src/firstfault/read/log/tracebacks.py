@@ -329,6 +329,12 @@ def _close_batch(speaker: _Speaker) -> None:
             text = unshred(raised.lines, raised.record.exception or "")
             if text is not None:
                 raised.lines, raised.record = [text], raised.record._replace(shredded=True)
+            elif (
+                raised.lines[0].endswith(":")
+                and len(speaker.batch) > 1
+                and not any(raised.lines[1:])
+            ):
+                raised.record = raised.record._replace(shredded=True)  # its message went elsewhere
         whole = [raised for raised in speaker.batch if not raised.record.shredded]
         if len({without_digits(raised.lines[0][:60]) for raised in whole}) > 1:
             for raised in speaker.batch:
