@@ -58,8 +58,10 @@ def command(
 
     A PATH is a config, a script or a folder; - is standard input.
 
+    \b
     Example: firstfault lint job.sbatch
 
+    \b
     Example: firstfault lint -- accelerate launch --config_file fsdp.yaml train.py
     """
     from firstfault import api
