@@ -96,3 +96,13 @@ def test_one_line_that_looks_like_a_step_is_no_work(tmp_path):
         explain(tmp_path, {"job.err": error, "job.out": "resume from step 0\n"}).cause.id
         == "uncaught-exception"
     )
+
+
+def test_a_caught_error_that_one_process_meets_again_is_routine(tmp_path):
+    caught = [f"(Grader pid=812) {line}" for line in NOISE[-1]]
+    once = explain(tmp_path, {"job.err": text(caught), "job.out": text(steps(9))})
+    assert (once.outcome, once.cause.confidence) == ("failed", "likely")
+    assert (
+        explain(tmp_path, {"job.err": text(caught, caught), "job.out": text(steps(9))}).outcome
+        == "no-failure"
+    )

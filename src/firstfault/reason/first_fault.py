@@ -222,7 +222,13 @@ def _warned(suspects: Suspects, specific_only: bool = False) -> Choice | None:
     if event.record.shape == "side":
         text = "It was raised in a thread or a child process, so its rank could stay alive."
         return Choice(event, "likely", Inference("raised-on-the-side", text))
-    if is_plain and not suspects.story.has_work_after(event):
+    story = suspects.story
+    if event.record.shape in ("partial", "warned") and story.has_worked and not story.endings:
+        text = (
+            "The program caught this and printed it, and the input does not show what came of it."
+        )
+        return Choice(event, "likely", Inference("caught-at-the-end", text))
+    if is_plain and not story.has_work_after(event):
         return Choice(event)
     text = "The job got no further than this error, and what failed next shows no cause of its own."
     return Choice(event, "likely", Inference("last-error-before-failure", text))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from firstfault.model import kinds
@@ -11,7 +11,7 @@ from firstfault.model.frames import is_launcher
 from firstfault.model.logs import Clue, Event
 from firstfault.reason.attempts import Section
 from firstfault.reason.order import is_well_before, old_news
-from firstfault.reason.roles import is_death, is_ending, is_exit
+from firstfault.reason.roles import is_death, is_ending, is_exit, signature
 from firstfault.reason.roster import Roster
 from firstfault.reason.survival import Survival
 
@@ -65,15 +65,24 @@ class Story:
         return is_open and is_well_before(event.record.time, self._worked_until)
 
     def _set_aside_caught_elsewhere(self) -> None:
-        """A failed import in a job that then worked; any error in one that then finished."""
+        """In a job that worked: a failed import, or an error that one process met again and again.
+
+        In one that then finished, any error.
+        """
         if any(
             each.cause.kind in (kinds.EXIT, kinds.SUMMARY, *kinds.WAITS) for each in self.events
         ):
             return
         is_finished = any(not each.cause.generic for each in self.finishes)
         events, self.events = self.events, []
+        times = Counter(
+            (each.record.process, signature(each))
+            for each in events
+            if each.record.exception and each.record.process != Process()
+        )
         for event in events:
-            was_caught = is_finished or event.record.exception in _FAILED_IMPORTS
+            is_routine = not is_death(event) and times[event.record.process, signature(event)] > 1
+            was_caught = is_finished or is_routine or event.record.exception in _FAILED_IMPORTS
             (self.survived if was_caught and self.is_undated(event) else self.events).append(event)
 
     def _set_aside_old_news(self) -> None:
