@@ -20,10 +20,9 @@ def quote(evidence: Evidence, *, opened: bool = False) -> Markup:
         tag("span", quoting.clipped(quoting.on_one_line(evidence.text), 160), cls="ff-preview"),
     )
     own = join(tag("span", line) for line in printable_lines(evidence.text))
-    # A message may span lines of the file, so those after it cannot be numbered for certain.
-    first = None if evidence.line is None else evidence.line - len(evidence.before)
+    # Its neighbours cannot be numbered: blank lines are left out, and a message may span lines.
     lines = [
-        *(_line(first and first + at, text) for at, text in enumerate(evidence.before)),
+        *(_line(None, text) for text in evidence.before),
         _line(evidence.line, tag("mark", own), "ff-line ff-hit"),
         *(_line(None, text) for text in quoting.lines_after(evidence)),
     ]
@@ -36,5 +35,5 @@ def quotes(evidence: Sequence[Evidence], *, opened: int = 0) -> Markup:
 
 
 def _line(number: int | None, text: str, cls: str = "ff-line") -> Markup:
-    shown = str(number) if number and number > 0 else ""
+    shown = str(number or "")
     return tag("div", tag("span", shown, cls="ff-number"), tag("span", text), cls=cls)
