@@ -133,7 +133,7 @@ def mutate_lines(lines, chance):
     return b"\n".join(lines)
 
 
-NUMBERS = [b"0", b"0", b"1", b"1", b"2", b"3", b"-1", b"99999", b"9" * 25]
+NUMBERS = [b"0", b"0", b"1", b"1", b"2", b"3", b"-1", b"300", b"9" * 25]
 VALUES = [None, True, 0, 1, 3, -1, 10**30, "", "0", "[0, 9]", "completed", "nccl:coalesced", [], {}]
 PREFIXES = [b"", b"", b"", b"[rankN]: ", b"N: ", b"[defaultN]:", b"gpu-N: ", b"(Worker pid=N) "]
 TARGETS = {
