@@ -96,7 +96,3 @@ def speed(bytes_a_second: float) -> str:
     if bytes_a_second >= 1e9:
         return f"{bytes_a_second / 1e9:.1f} GB/s"
     return f"{bytes_a_second / 1e6:.{0 if bytes_a_second >= 1e7 else 2}f} MB/s"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"

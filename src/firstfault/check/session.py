@@ -13,7 +13,7 @@ from firstfault.check.node import network
 from firstfault.check.node.machine import Machine
 from firstfault.check.node.software import Interpreter
 from firstfault.check.node.survey import Profile, survey
-from firstfault.check.notes import Notes, counted, passed, skipped
+from firstfault.check.notes import Notes, passed, skipped
 from firstfault.check.patience import Patience
 from firstfault.check.peers import addresses, differences
 from firstfault.check.peers.hands import Hands
@@ -26,6 +26,7 @@ from firstfault.check.peers.team import Progress, Team, follow
 from firstfault.check.plan import PEERS, Plan
 from firstfault.check.verdict import conclude
 from firstfault.model.report import Findings, Severity
+from firstfault.model.words import counted
 
 
 def _not_yet_said(notes: Notes, known: Notes) -> Notes:

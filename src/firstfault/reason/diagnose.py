@@ -14,6 +14,7 @@ from firstfault.model.report import (
     Diagnosis,
     summarise_attempt,
 )
+from firstfault.model.words import counted
 from firstfault.reason.attempts import Section, split_attempts
 from firstfault.reason.roles import is_scheduler_verdict
 from firstfault.reason.story import Story
@@ -34,7 +35,7 @@ def diagnose(
     attempts = split_attempts([*map(_without_copies, logs)] if observations.watch else logs)
     attempts[-1] += [Section(log, events, [], 0, log.size, log.work) for log, events in beside]
     if attempt is not None and not 1 <= attempt <= len(attempts):
-        count = f"{len(attempts)} attempt{'' if len(attempts) == 1 else 's'}"
+        count = counted(len(attempts), "attempt")
         raise InputError(f"there is no attempt {attempt}: the input holds {count}")
     wanted = attempt or len(attempts)
     summaries = []

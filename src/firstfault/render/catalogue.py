@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from firstfault.model.cause import Cause, fill
 from firstfault.model.report import SCHEMA, Category
-from firstfault.render import wording
+from firstfault.model.words import counted
 from firstfault.render.document import Document, code, inline
 from firstfault.render.printable import printable_lines
 from firstfault.render.screen import Screen
@@ -147,8 +147,8 @@ def _examples(cause: Cause) -> list[str]:
 
 def _tally(causes: Sequence[Cause]) -> str:
     faults = sum(cause.role == "fault" for cause in causes)
-    others = wording.count(len(causes) - faults, "other message")
-    return f"{wording.count(faults, 'fault')} and {others}"
+    others = counted(len(causes) - faults, "other message")
+    return f"{counted(faults, 'fault')} and {others}"
 
 
 def _by_category(causes: Iterable[Cause]) -> list[tuple[str, list[Cause]]]:

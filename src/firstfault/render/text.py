@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from firstfault.model.ranks import name_ranks
 from firstfault.model.report import Diagnosis, Evidence, Finding, Findings, RankGroup
+from firstfault.model.words import counted
 from firstfault.render import quoting, wording
 from firstfault.render.printable import printable, printable_lines
 from firstfault.render.screen import Screen, Style
@@ -159,8 +160,8 @@ class _Report(Screen):
             elif waiting:
                 self.stack(group, 4 if group in odd else 1, below)
         if rest := groups[len(shown) :]:
-            ranks = wording.count(sum(len(group.ranks) for group in rest), "more rank")
-            self.say(f"and {ranks} in {wording.count(len(rest), 'other state')}", indent=2)
+            ranks = counted(sum(len(group.ranks) for group in rest), "more rank")
+            self.say(f"and {ranks} in {counted(len(rest), 'other state')}", indent=2)
 
     def stack(self, group: RankGroup, most: int, indent: int) -> None:
         frames = group.stack if self.verbose else wording.telling_frames(group.stack, most)

@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from firstfault.model.triage import BlamedHost, CauseCount, Failure, TimeLost, Triage, TriagedJob
+from firstfault.model.words import counted
 from firstfault.render.quoting import on_one_line
-from firstfault.render.wording import Tone, count, duration, frame_text
+from firstfault.render.wording import Tone, duration, frame_text
 
 _RESULTS = ("failed", "stalled", "no verdict", "no failure")
 
@@ -28,7 +29,7 @@ def tally(triage: Triage) -> tuple[str, str, Tone]:
     tone: Tone = "unsure" if results["no verdict"] else "good"
     if results["failed"] or results["stalled"]:
         tone = "bad"
-    return count(len(triage.jobs), "job"), ", ".join(parts), tone
+    return counted(len(triage.jobs), "job"), ", ".join(parts), tone
 
 
 def totals(triage: Triage, most: int | None) -> list[tuple[str, str]]:
@@ -88,16 +89,15 @@ def some_jobs(names: Sequence[str], most: int) -> str:
 
 
 def rest_of(causes: Sequence[CauseCount]) -> str:
-    return (
-        f"and {count(sum(c.jobs for c in causes), 'job')} with {count(len(causes), 'other cause')}"
-    )
+    jobs = sum(cause.jobs for cause in causes)
+    return f"and {counted(jobs, 'job')} with {counted(len(causes), 'other cause')}"
 
 
 def record(host: BlamedHost) -> str:
     causes = Counter(fault.cause_id for fault in host.faults).most_common()
     named = ", ".join(name if times == 1 else f"{name} ({times:,})" for name, times in causes)
     jobs = len({job for fault in host.faults for job in fault.jobs})
-    faults = count(len(host.faults), "fault")
+    faults = counted(len(host.faults), "fault")
     share = "its only job" if host.jobs_seen == 1 else f"{jobs:,} of its {host.jobs_seen:,} jobs"
     return f"{faults}, in {share}: {named}"
 
@@ -123,5 +123,4 @@ def _earlier(triage: Triage, most: int | None) -> str:
     launches = sum(cause.launches for cause in triage.earlier)
     named = ", ".join(f"{cause.id} ({cause.launches:,})" for cause in triage.earlier[:most])
     more = " and others" if most and triage.earlier[most:] else ""
-    noun = "launch" if launches == 1 else "launches"
-    return f"{launches:,} earlier {noun} of these jobs had failed too: {named}{more}"
+    return f"{counted(launches, 'earlier launch')} of these jobs had failed too: {named}{more}"

@@ -20,6 +20,7 @@ from firstfault.model.report import (
     Moment,
     RankGroup,
 )
+from firstfault.model.words import counted
 
 Tone = Literal["bad", "unsure", "good"]
 
@@ -187,15 +188,15 @@ def open_questions(diagnosis: Diagnosis) -> list[str]:
     if not diagnosis.ended:
         questions.append("How the job ended: the input stops before that.")
     if job.world_size and job.ranks_seen and len(job.ranks_seen) < job.world_size:
-        unseen = count(job.world_size - len(job.ranks_seen), "rank")
+        unseen = counted(job.world_size - len(job.ranks_seen), "rank")
         questions.append(f"Nothing in the input could be tied to {unseen} of {job.world_size:,}.")
     return questions
 
 
 def job_facts(job: Job) -> list[tuple[str, str]]:
     shape = [
-        count(job.world_size, "rank") if job.world_size else None,
-        count(len(job.hosts), "host") if job.hosts else None,
+        counted(job.world_size, "rank") if job.world_size else None,
+        counted(len(job.hosts), "host") if job.hosts else None,
         job.launcher,
         job.setting,
         f"{duration(job.seconds)} of output" if job.seconds else None,
@@ -255,22 +256,22 @@ def coverage(job: Job) -> str:
     """`1 file (25 kB), 4 of 4 ranks, 1 host`, or nothing where nothing is known."""
     parts = []
     if job.files:
-        parts.append(count(job.files, "file") + (f" ({size(job.bytes)})" if job.bytes else ""))
+        parts.append(counted(job.files, "file") + (f" ({size(job.bytes)})" if job.bytes else ""))
     if job.world_size and not job.ranks_seen:
-        parts.append(f"a job of {count(job.world_size, 'rank')}")
+        parts.append(f"a job of {counted(job.world_size, 'rank')}")
     elif job.world_size:
-        parts.append(f"{len(job.ranks_seen):,} of {count(job.world_size, 'rank')}")
+        parts.append(f"{len(job.ranks_seen):,} of {counted(job.world_size, 'rank')}")
     elif job.ranks_seen:
-        parts.append(count(len(job.ranks_seen), "rank"))
+        parts.append(counted(len(job.ranks_seen), "rank"))
     if job.hosts:
-        parts.append(count(len(job.hosts), "host"))
+        parts.append(counted(len(job.hosts), "host"))
     return ", ".join(parts)
 
 
 def tally(report: Findings) -> str:
     """What was skipped is never counted as passed."""
     severities = Counter(severity(finding) for finding in report.findings)
-    found = [count(severities[name], name) for name in ("error", "warning", "note")]
+    found = [counted(severities[name], name) for name in ("error", "warning", "note")]
     parts = [", ".join(text for text in found if not text.startswith("0 "))]
     if report.skipped and not report.findings and not report.passed:
         parts = ["nothing could be examined"]
@@ -291,15 +292,11 @@ def by_severity(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda found: ("error", "warning", "note").index(severity(found)))
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def size(number: int) -> str:
     for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if number >= factor:
             return f"{number / factor:.{int(number < 10 * factor)}f} {unit}"
-    return count(number, "byte")
+    return counted(number, "byte")
 
 
 def duration(seconds: float) -> str:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from firstfault.model.errors import InputError
 from firstfault.model.report import Skipped
+from firstfault.model.words import counted
 from firstfault.read.run_folder.layout import MARKER
 from firstfault.read.saved_diagnosis import is_saved_diagnosis
 from firstfault.read.sources.streams import reason
@@ -110,7 +111,7 @@ def _logs_among(files: Sequence[_File], skipped: list[Skipped]) -> list[_File]:
             passed_over[splitext(name)[1] or name] += 1
     if total := passed_over.total():
         kinds = ", ".join(kind for kind, _ in passed_over.most_common(4))
-        what = f"{total:,} file{'s' * (total > 1)} ({kinds}{', ...' * (len(passed_over) > 4)})"
+        what = f"{counted(total, 'file')} ({kinds}{', ...' * (len(passed_over) > 4)})"
         skipped.append(Skipped(what, "not named like a job's output"))
     return logs
 

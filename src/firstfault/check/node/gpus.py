@@ -8,8 +8,9 @@ from firstfault.check.node import pci
 from firstfault.check.node.machine import Machine, children
 from firstfault.check.node.nvml import Driver, Gpu
 from firstfault.check.node.software import Software
-from firstfault.check.notes import Notes, counted, passed, size, skipped
+from firstfault.check.notes import Notes, passed, size, skipped
 from firstfault.model.report import Severity
+from firstfault.model.words import counted
 
 BUSY_SHARE = 0.1  # a desktop and the driver itself take less
 

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from firstfault.check.node.machine import Machine, read
-from firstfault.check.notes import Notes, counted, passed, size, skipped
+from firstfault.check.notes import Notes, passed, size, skipped
 from firstfault.model.report import Severity
+from firstfault.model.words import counted
 from firstfault.read.cores import usable_cores
 
 MIB, GIB = 1 << 20, 1 << 30

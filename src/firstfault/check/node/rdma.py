@@ -10,8 +10,9 @@ from typing import NamedTuple
 from firstfault.check.node.limits import NO_LIMIT
 from firstfault.check.node.machine import Machine, children, read
 from firstfault.check.node.network import nccl_list_admits
-from firstfault.check.notes import Notes, counted, passed, size, skipped
+from firstfault.check.notes import Notes, passed, size, skipped
 from firstfault.model.report import Severity
+from firstfault.model.words import counted
 
 CAP_IPC_LOCK = 14
 # NCCL pins a few MiB for each connection. One node may get by without any, over NVLink.

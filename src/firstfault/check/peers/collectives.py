@@ -10,13 +10,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from firstfault.check.node.survey import Profile
-from firstfault.check.notes import Notes, counted, fault, passed, seen, skipped, speed
+from firstfault.check.notes import Notes, fault, passed, seen, skipped, speed
 from firstfault.check.patience import Patience
 from firstfault.check.peers.isolation import Isolation, Pair, isolate
 from firstfault.check.peers.messages import Backend, Group, Order, Report
 from firstfault.check.peers.team import Team
 from firstfault.model.ranks import name_hosts
 from firstfault.model.report import Evidence, Finding
+from firstfault.model.words import counted
 
 NAMES = {"gloo": "Gloo", "nccl": "NCCL"}
 TCP_CEILING_GIGABITS = 10  # above this, the CPU and not the link sets the speed over sockets

@@ -9,7 +9,7 @@ from functools import partial
 
 from firstfault.check.node import network
 from firstfault.check.node.survey import Profile
-from firstfault.check.notes import ENDED_EARLY, Notes, counted, fault, seen, skipped, together
+from firstfault.check.notes import ENDED_EARLY, Notes, fault, seen, skipped, together
 from firstfault.check.patience import Patience
 from firstfault.check.peers import addresses, differences, roll
 from firstfault.check.peers.collectives import Collectives
@@ -19,6 +19,7 @@ from firstfault.check.peers.team import LEADER, WAITING, SilenceError, Team
 from firstfault.check.plan import Plan
 from firstfault.check.verdict import Conclude
 from firstfault.model.report import Findings
+from firstfault.model.words import counted
 
 LATER_STAGES = ("connections between the nodes", "large packets", "collectives")
 

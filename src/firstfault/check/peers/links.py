@@ -8,13 +8,14 @@ from typing import Literal, NamedTuple
 
 from firstfault.check.node.network import is_loopback
 from firstfault.check.node.survey import Profile
-from firstfault.check.notes import Notes, counted, fault, passed, seen, skipped, together
+from firstfault.check.notes import Notes, fault, passed, seen, skipped, together
 from firstfault.check.peers import addresses
 from firstfault.check.peers.addresses import Offer
 from firstfault.check.peers.messages import Order, Probe, Target
 from firstfault.check.peers.team import Team
 from firstfault.model.ranks import name_hosts
 from firstfault.model.report import Evidence, Severity
+from firstfault.model.words import counted
 
 FULL_MESH_UP_TO = 16
 

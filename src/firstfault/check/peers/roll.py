@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from firstfault.check.node.network import is_loopback
 from firstfault.check.node.survey import Profile
-from firstfault.check.notes import Notes, counted, fault, passed, seen, together
+from firstfault.check.notes import Notes, fault, passed, seen, together
 from firstfault.check.plan import Seat
 from firstfault.check.schedulers import MOST_HOSTS
 from firstfault.model.ranks import name_hosts, ranges
 from firstfault.model.report import Evidence, Severity
+from firstfault.model.words import counted
 
 
 def belongs(seat: Seat, leader: Seat) -> bool:

@@ -75,7 +75,3 @@ def _quote(line: Span) -> str:
 def nearest(name: str, names: Iterable[str], likeness: float = 0.8) -> str | None:
     """The name that `name` is a misspelling of, if any."""
     return next(iter(get_close_matches(name[:100], sorted(names), 1, likeness)), None)
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from firstfault.launch.findings.problem import Problem, count, error, nearest, note, warning
+from firstfault.launch.findings.problem import Problem, error, nearest, note, warning
 from firstfault.launch.formats.accelerate_config import SECTIONS, TOP_LEVEL_KEYS
 from firstfault.launch.jobs.job import Job
 from firstfault.launch.launchers.accelerate import SINGLE_PROCESS_ENGINES
 from firstfault.launch.options import names
+from firstfault.model.words import counted
 
 CONFLICT = "accelerate-settings-conflict"
 _EXCLUSIVE = ("cpu", "multi_gpu", "tpu", "use_deepspeed", "use_fsdp")
@@ -30,7 +31,7 @@ def config_keys(job: Job) -> Iterator[Problem]:
     if config.unindented:
         first = config.unindented[0].key
         reason = (
-            f"{count(len(config.unindented), 'key')} of a section lost their indentation, as in "
+            f"{counted(len(config.unindented), 'key')} of a section lost their indentation, as in "
             "a paste. accelerate refuses the file like this; it was judged here as if indented."
         )
         yield warning("yaml-indentation-lost", reason, first, to=first and f"  {first.text}")

@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from firstfault.launch.findings.problem import Problem, count, error, nearest, warning
+from firstfault.launch.findings.problem import Problem, error, nearest, warning
 from firstfault.launch.formats.deepspeed_config import DeepSpeedConfig
 from firstfault.launch.formats.document import Node
 from firstfault.launch.jobs.job import Job
 from firstfault.launch.options import names
 from firstfault.launch.text import Span
+from firstfault.model.words import counted
 
 CONFLICT, BATCH = "deepspeed-settings-conflict", "deepspeed-batch-size-mismatch"
 TOTAL, MICRO, STEPS = (
@@ -165,7 +166,7 @@ def _equation(
             reason = f"{TOTAL} {total} is no multiple of {factors}, whatever the number of GPUs."
             yield error(BATCH, reason, *places)
     elif total != each * ranks if len(sizes) == 3 else total % (each * ranks):
-        product = " x ".join(filter(None, [factors, count(ranks, "process")]))
+        product = " x ".join(filter(None, [factors, counted(ranks, "process")]))
         verb = "is not" if len(sizes) == 3 else "is no multiple of"
         reason = f"{TOTAL} {total} {verb} {product} = {each * ranks}."
         right = each * ranks if len(sizes) == 3 else None

@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from firstfault.launch.findings.problem import Problem, count, error, warning
+from firstfault.launch.findings.problem import Problem, error, warning
 from firstfault.launch.formats.hostfile import Hostfile
 from firstfault.launch.jobs.job import Job
 from firstfault.launch.launchers.deepspeed import read_filter
+from firstfault.model.words import counted
 
 _CONFLICT = "deepspeed-settings-conflict"
 
@@ -41,7 +42,7 @@ def hostfile(job: Job) -> Iterator[Problem]:
         yield error("hostfile-invalid", reason, job.given("nodes"), fix="Pass `--hostfile FILE`.")
     slots = launch.hostfile.slots if launch.hostfile else {}
     if slots and nodes > len(slots):
-        reason = f"--num_nodes is {nodes}, and the hostfile lists {count(len(slots), 'host')}."
+        reason = f"--num_nodes is {nodes}, and the hostfile lists {counted(len(slots), 'host')}."
         yield warning("node-count-differs", reason, job.given("nodes"), to=len(slots))
     for name in ("include", "exclude") if slots else ():
         text = options.text(name)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from firstfault.launch.findings.problem import Problem, count, error, note
+from firstfault.launch.findings.problem import Problem, error, note
 from firstfault.launch.jobs.job import Job
 from firstfault.launch.launchers.slurm import Count, read_step
 from firstfault.launch.options import Options
 from firstfault.launch.script import libraries
 from firstfault.launch.script.values import Call, Value
 from firstfault.launch.text import Word
+from firstfault.model.words import counted
 
 
 def _listed(word: Word | None) -> Count | None:
@@ -57,7 +58,7 @@ def ranks_against_gpus(job: Job) -> Iterator[Problem]:
         ranks = launch.world_size
     if not ranks or not gpus or not gpus.value or launch.launcher == "other":
         return
-    reason = f"Each node runs {count(ranks, 'rank')}, and {source} {count(gpus.value, 'GPU')}."
+    reason = f"Each node runs {counted(ranks, 'rank')}, and {source} {counted(gpus.value, 'GPU')}."
     if ranks > gpus.value:
         text = job.script.source.text if job.script else ""
         text += " ".join(word.text for word in launch.script_words)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from firstfault.launch.findings.problem import Problem, count, error, warning
+from firstfault.launch.findings.problem import Problem, error, warning
 from firstfault.launch.jobs.job import Job
 from firstfault.launch.launchers.accelerate import SINGLE_PROCESS_ENGINES
 from firstfault.launch.shell.tracer import SPREADERS
 from firstfault.launch.text import BATCH_NODE_ID, FRESH, PER_NODE
+from firstfault.model.words import counted
 
 _LOOPBACK = re.compile(r"localhost|127\.\d+\.\d+\.\d+|::1|0\.0\.0\.0")
 
@@ -169,7 +170,7 @@ def process_counts(job: Job) -> Iterator[Problem]:
         yield error("zero-processes-per-node", reason, job.given("processes"))
     least, most = launch.min_nodes, launch.nodes
     if least is not None and most is not None and not 0 < least <= most:
-        reason = f"--nnodes asks for at least {count(least, 'node')} and at most {most}."
+        reason = f"--nnodes asks for at least {counted(least, 'node')} and at most {most}."
         yield error("process-count-malformed", reason, job.given("nodes"))
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from firstfault.launch.findings.problem import Problem, count, error, note, warning
+from firstfault.launch.findings.problem import Problem, error, note, warning
 from firstfault.launch.jobs.job import Job
 from firstfault.launch.launchers import slurm
 from firstfault.launch.launchers.accelerate import SINGLE_PROCESS_ENGINES
 from firstfault.launch.script.libraries import is_lightning_trainer
 from firstfault.launch.shell.tracer import SPREADERS
 from firstfault.launch.text import BATCH_NODE_ID
+from firstfault.model.words import counted
 
 
 def _needs_one_launcher_a_node(job: Job) -> bool:
@@ -80,7 +81,7 @@ def node_count(job: Job) -> Iterator[Problem]:
         reason = f"The launchers wait for {launch.min_nodes} nodes, and srun starts {nodes}."
         yield error("node-count-differs", reason, place, step.nodes.span, to=nodes)
     elif launch.nodes < nodes:
-        reason = f"srun starts {nodes} launchers, and they expect {count(launch.nodes, 'node')}."
+        reason = f"srun starts {nodes} launchers, and they expect {counted(launch.nodes, 'node')}."
         is_static = launch.rendezvous.backend == "static" and launch.nodes > 1
         yield error(
             "node-count-differs", reason, place or launch.span, step.nodes.span, to=place and nodes

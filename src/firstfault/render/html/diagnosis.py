@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from firstfault.model.frames import is_user_code
 from firstfault.model.ranks import name_ranks
 from firstfault.model.report import Diagnosis, Finding, Frame, RankGroup
+from firstfault.model.words import counted
 from firstfault.render import wording
 from firstfault.render.html.markup import Markup, definitions, join, prose, section, tag
 from firstfault.render.html.quotes import quote, quotes
@@ -93,9 +94,7 @@ def _stack(stack: Sequence[Frame], opened: bool) -> Markup | None:
     telling = wording.frame_text(wording.telling_frames(stack, 1)[0], short=True)
     label = tag(
         "summary",
-        tag(
-            "span", f"stack of {wording.count(len(stack), 'call')}, innermost last", cls="ff-place"
-        ),
+        tag("span", f"stack of {counted(len(stack), 'call')}, innermost last", cls="ff-place"),
         " ",
         tag("span", telling, cls="ff-preview"),
     )

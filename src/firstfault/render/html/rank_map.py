@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from firstfault.model.ranks import name_ranks
 from firstfault.model.report import Diagnosis
+from firstfault.model.words import counted
 from firstfault.render import wording
 from firstfault.render.html.markup import Markup, join, table, tag
 
@@ -95,7 +96,7 @@ class RankMap:
     def _legend(self) -> Markup:
         counts = Counter(self._parts.get(rank, "none") for rank in self._ranks)
         items = (
-            tag("li", sign(part), f"{name}: {wording.count(counts[part], 'rank')}")
+            tag("li", sign(part), f"{name}: {counted(counts[part], 'rank')}")
             for part, name in NAMES.items()
             if counts[part]
         )

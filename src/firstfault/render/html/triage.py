@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from firstfault.model.triage import BlamedHost, CauseCount, Failure, Triage, TriagedJob
+from firstfault.model.words import counted
 from firstfault.render import quoting, wording
 from firstfault.render import triage_wording as words
 from firstfault.render.html.markup import (
@@ -83,7 +84,7 @@ def _cause(cause: CauseCount, anchor: str) -> Markup:
         "h3", tag("b", prose(cause.title)), " ", tag("code", cause.id), f" {cause.category}"
     )
     first, rest = cause.failures[:_MOST_FAILURES_OPEN], cause.failures[_MOST_FAILURES_OPEN:]
-    label = tag("summary", f"and in {wording.count(len(rest), 'other way')}")
+    label = tag("summary", f"and in {counted(len(rest), 'other way')}")
     more = tag("details", label, map(_failure, rest)) if rest else None
     return tag("div", title, map(_failure, first), more, cls="ff-card", id=anchor, tabindex="-1")
 
@@ -92,7 +93,7 @@ def _failure(failure: Failure) -> Markup:
     where = words.where(failure)
     label = tag(
         "summary",
-        tag("span", wording.count(len(failure.jobs), "job"), where and f" at {where}"),
+        tag("span", counted(len(failure.jobs), "job"), where and f" at {where}"),
         tag("span", quoting.clipped(words.message(failure), 200), cls="ff-preview"),
     )
     body = tag(
@@ -116,4 +117,4 @@ def _jobs(jobs: Sequence[TriagedJob], anchors: dict[str, str]) -> Markup:
         for job in jobs
     )
     listing = table(("Job", "Result", "Cause", "Began on", "Ran for"), rows)
-    return tag("details", tag("summary", wording.count(len(jobs), "job")), listing)
+    return tag("details", tag("summary", counted(len(jobs), "job")), listing)
