@@ -120,3 +120,10 @@ def test_a_library_that_starts_up_again_shows_a_new_launch(tmp_path):
     start = "NCCL version 2.21.5+cuda12.4"
     found = explain(tmp_path, launch("KeyError: 1", start=lambda: start) + text(start, steps(40)))
     assert [attempt.outcome for attempt in found.attempts] == ["failed", "no-failure"]
+
+
+@pytest.mark.parametrize(("work", "notes"), [(0, 1), (30, 0)])
+def test_a_launch_that_fails_at_once_points_to_the_one_before_it(tmp_path, work, notes):
+    again = text(banner(), steps(work), traceback(1, "KeyError: 1"), summary(1, 1, [0], pid=5000))
+    found = explain(tmp_path, launch("OSError: [Errno 28] No space left on device") + again)
+    assert sum("`--attempt 1`" in note for note in found.notes) == notes

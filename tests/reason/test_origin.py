@@ -3,7 +3,7 @@
 import pytest
 
 from tests.logs import explain
-from tests.simulated import steps, summary, text, timeout, traceback
+from tests.simulated import banner, steps, summary, text, timeout, traceback
 
 STUCK = "[rank2]:[E304 11:02:17.120000000 ProcessGroupNCCL.cpp:1375] [PG ID 0 Rank 2] ProcessGroupNCCL's watchdog got stuck for 480 seconds"
 ASSERTION = "Indexing.cu:1290: indexSelectLargeIndex: block: [3,0,0], thread: [9,0,0] Assertion `srcIndex < srcSelectDimSize` failed."
@@ -53,3 +53,26 @@ def test_the_pod_that_kubectl_describes_is_the_host(tmp_path):
         ("train-1",),
         "kubernetes",
     )
+
+
+CLOSED = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:4711"
+DIFFERS = "RuntimeError: [2]: params[0] in this process with sizes [5, 16] appears not to match sizes of the same param in process 0."
+
+
+def test_the_one_rank_that_differs_while_the_others_only_lose_it(tmp_path):
+    lost = [traceback(rank, CLOSED) for rank in (0, 1)]
+    assert explain(tmp_path, text(traceback(2, DIFFERS), *lost)).cause.ranks == (2,)
+    assert explain(tmp_path, text(traceback(1, DIFFERS), lost[0])).cause.ranks == ()
+
+
+def test_a_rank_that_exited_with_a_status_was_not_killed(tmp_path):
+    log = text(steps(9), traceback(1, CLOSED), traceback(2, CLOSED), summary(0, 3, [1, 2]))
+    cause = explain(tmp_path, log).cause
+    assert (cause.id, cause.ranks, cause.confidence) == ("exit-without-reason", (0,), "unknown")
+    assert "code 3" in cause.title
+
+
+def test_the_node_whose_output_just_stops_is_pointed_out(tmp_path):
+    lost = text(banner(), traceback(0, CLOSED), traceback(1, CLOSED), summary(0, 1, [1]))
+    notes = explain(tmp_path, {"a.log": lost, "b.log": text(banner(), steps(9))}).notes
+    assert [note for note in notes if "b.log" in note and "look at that node" in note]

@@ -10,7 +10,7 @@ from firstfault.model.cause import fill
 from firstfault.model.facts import short_name
 from firstfault.model.frames import is_launcher
 from firstfault.model.logs import Event
-from firstfault.model.ranks import name_ranks
+from firstfault.model.ranks import name_hosts, name_ranks
 from firstfault.model.report import Moment, Part, RankGroup
 from firstfault.reason.order import precedes
 from firstfault.reason.roles import is_death, is_ending, is_exit, is_stop, ranks_of, signature
@@ -31,6 +31,7 @@ _STATES = {
     kinds.FORCE_KILL: "ignored SIGTERM until the launcher sent SIGKILL",
 }
 _PARTS: tuple[Part, ...] = ("origin", "undecided", "victim", "silent")
+_REPORTED = "reported: "
 _MOST_MOMENTS = 8
 _LONG_SILENCE = 30 * 60
 
@@ -45,7 +46,7 @@ def describe(event: Event) -> str:
         return _STATES[event.cause.kind]
     if record.exception and event.cause.role == "fault":
         return f"raised {short_name(record.exception)}"
-    return f"reported: {fill(event.cause.title, values)}"
+    return f"{_REPORTED}{fill(event.cause.title, values)}"
 
 
 def group_ranks(story: Story, origin: Collection[int], faults: Sequence[Event]) -> list[RankGroup]:
@@ -120,7 +121,7 @@ def timeline(story: Story, faults: Sequence[Event], origin: Collection[int]) -> 
 
 def _headline(event: Event) -> str:
     text = describe(event)
-    return text.removeprefix("reported: ")
+    return text.removeprefix(_REPORTED)
 
 
 def caveats(story: Story, chosen: Event, origin: Collection[int]) -> Iterator[str]:
@@ -135,11 +136,18 @@ def caveats(story: Story, chosen: Event, origin: Collection[int]) -> Iterator[st
         own = (each for each in story.events if each.record.process.rank == rank)
         first = next(each for each in own if is_death(each) or each.cause.role == "symptom")
         if rank is not None and (origin or not is_exit(first)):
-            fate = "is only a victim" if is_exit(first) else f"only {describe(first)}"
+            state = describe(first)
+            is_telling = not (is_exit(first) or state.startswith(_REPORTED))
+            fate = f"only {state}" if is_telling else "is only a victim"
             yield (
                 f'torchrun\'s "Root Cause" names {name_ranks([rank])} ({_place(story, verdict)}), '
                 f"which {fate}. torchrun lists the first exit that it saw, not the first fault."
             )
+    if waits and not origin and (stopped := _just_stop(story)):
+        yield (
+            f"A launcher's output stops with no error and no end in {name_hosts(stopped)}. "
+            "Unless it was cut off, look at that node first."
+        )
     if finish := next((each for each in story.finishes if precedes(each, chosen)), None):
         yield f"The job had said that its work was done ({_place(story, finish)}) before this."
     quiet = chosen.record.quiet
@@ -155,6 +163,18 @@ def caveats(story: Story, chosen: Event, origin: Collection[int]) -> Iterator[st
         if stop:
             title = fill(stop.cause.title, stop.values)
             yield f"{title} ({_place(story, stop)}), but it had failed before that."
+
+
+def _just_stop(story: Story) -> list[str]:
+    """The files of launchers that say nothing of a failure which another launcher saw."""
+    troubled = {event.record.file for event in story.events}
+    launchers = [
+        section.log.name
+        for section in story.sections
+        if any(event.cause.kind == kinds.LAUNCH for event in section.events)
+    ]
+    quiet = [name for name in launchers if name not in troubled]
+    return quiet if not story.finishes and story.endings.keys() & launchers else []
 
 
 def _place(story: Story, event: Event) -> str:

@@ -71,7 +71,8 @@ def _ranks(
     if chosen.cause.kind == kinds.ABORT and is_exit(chosen) and story.is_only_the_end:
         return set(), None  # a watchdog aborts the victims, and its words would be above the cut
     if chosen.cause.category == "desync":
-        return _odd_ones(same)
+        odd = _odd_ones(same)
+        return odd if odd[0] else _noticed_alone(story, same)
     if choice.explains and chosen.record.process.rank is None:
         death = choice.explains
         same = [each for each in story.events if signature(each) == signature(death)] or same
@@ -119,6 +120,15 @@ def _odd_ones(reports: Sequence[Event]) -> tuple[set[int], Inference | None]:
     odd = minority(camps) if camps else []
     text = f"All the ranks that report it agree with one another, but for {name_ranks(odd)}."
     return set(odd), Inference("odd-one-out", text) if odd else None
+
+
+def _noticed_alone(story: Story, reports: Sequence[Event]) -> tuple[set[int], Inference | None]:
+    ranks = ranks_of(reports)
+    others = story.roster.everyone() - ranks
+    if 0 < len(ranks) < len(others) and others <= ranks_of(story.of_kind(kinds.PEER_LOST)):
+        text = f"Only {name_ranks(ranks)} met a difference; the others just lost their peer."
+        return ranks, Inference("odd-one-out", text)
+    return set(), None
 
 
 def _struck_by(

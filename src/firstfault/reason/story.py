@@ -15,7 +15,7 @@ from firstfault.reason.roles import is_death, is_ending, is_exit, signature
 from firstfault.reason.roster import Roster
 from firstfault.reason.survival import Survival
 
-_STRAY_WORK = 2  # lines; a printed setting can look like a step
+STRAY_WORK = 2  # lines; a printed setting can look like a step
 _FAILED_IMPORTS = ("ImportError", "ModuleNotFoundError")
 
 
@@ -35,7 +35,7 @@ class Story:
         )
         for section in sections:
             self._sort(section)
-        self.has_worked = max(self._last_work.values(), default=0) > _STRAY_WORK
+        self.has_worked = max(self._last_work.values(), default=0) > STRAY_WORK
         self._set_aside_caught_elsewhere()
         self._set_aside_old_news()
         self.by_kind: dict[str | None, list[Event]] = defaultdict(list)

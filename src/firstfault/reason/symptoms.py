@@ -41,6 +41,8 @@ def most_telling(suspects: Suspects) -> Event | None:
 
 def _first(symptoms: Sequence[Event]) -> Event:
     """A library's first warning is its reason. Other warnings yield to what ended a process."""
+    refined = {name for each in symptoms for name in each.cause.refines}
+    symptoms = [each for each in symptoms if each.cause.id not in refined] or symptoms
     first = symptoms[0]
     if first.cause.kind in (kinds.OPAQUE, kinds.LINK, kinds.CONNECT):
         return first

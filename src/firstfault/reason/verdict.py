@@ -92,19 +92,23 @@ class _Judge:
     def _from_standoff(self, standoff: Standoff, choice: Choice | None) -> Diagnosis:
         story, kind, ranks = self.story, standoff.kind, standoff.ranks
         is_lost = choice is not None and choice.event.cause.kind == kinds.PEER_LOST
-        if is_lost and kind == kinds.RANK_NEVER_ARRIVED and not story.observations.snapshots:
-            kind = kinds.RANK_VANISHED
         exits = [each for each in story.of_kind(kinds.EXIT) if each.record.process.rank in ranks]
         words = [*(each.evidence() for each in exits[:1]), *last_words(story, ranks)[:1]]
         evidence = [*standoff.evidence[:1], *words, *standoff.evidence[1:]]
+        values, confidence = standoff.values, standoff.confidence
+        if is_lost and kind == kinds.RANK_NEVER_ARRIVED and not story.observations.snapshots:
+            kind = kinds.RANK_VANISHED
+            if exits:  # so it was not killed, and only its reason is missing
+                kind, values, confidence = kinds.EXIT, exits[0].values, "unknown"
+                evidence = [*words, *standoff.evidence]
         cause = self.entries[kind].finding(
-            standoff.values,
+            values,
             evidence=evidence,
             ranks=ranks,
             hosts=[story.roster.host_of[rank] for rank in ranks if rank in story.roster.host_of],
             location=standoff.location,
             setting=self.setting,
-            confidence=standoff.confidence,
+            confidence=confidence,
         )
         chosen = [choice.event] if choice else []
         return Diagnosis(

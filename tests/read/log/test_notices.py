@@ -13,6 +13,7 @@ RAISED = traceback(None, "KeyError: 1")
         ("[Rank 6] caught an exception:", 6),
         ("ERROR:train:Rank 6: giving up", 6),
         ("Error on rank 6: 1", 6),
+        ("2025-03-04 11:02:17,120 | ERROR   | RANK=6 | training failed", 6),
         ("[rank 6] loading shard 12", None),  # no report of an error
         ("ERROR:train:no answer came from the peer (rank 6)", None),
         ("[E304 11:02:17.120000000 ProcessGroupNCCL.cpp:616] [Rank 6] failed", None),

@@ -13,7 +13,8 @@ from firstfault.read.log.prefixes import Line
 # Only at the start of the message: further on, the rank may be a peer's.
 _OWN_RANK = re.compile(
     r"(?:\S+ ){0,2}?[\[(]rank[ :=]{0,2}(\d{1,7})(?:/\d+)?[\])]"
-    r"|(?:(?:error|critical|fatal):? )?rank[ :=]{0,2}(\d{1,7})(?::| (?:failed|crashed|caught)\b)"
+    r"|(?:(?:error|critical|fatal):? )?rank[ :=]{0,2}(\d{1,7})"
+    r"(?::| [|-] | (?:failed|crashed|caught)\b)"
     r"|(?:\w+:? ){0,2}?(?:error|exception|failed|crashed) (?:on|in|at) rank (\d{1,7})\b",
     re.IGNORECASE,
 )
