@@ -59,7 +59,7 @@ CASES = {
     "another error of the same type": ([traceback(1, "ValueError: no such split"), traceback(0, "ValueError: I/O operation on closed file")], "uncaught-exception", "confirmed", (1,)),
     "the odd one of ranks that all report a mismatch": ([traceback(rank, MISMATCH.format(rank, size)) for rank, size in enumerate((4, 6, 4))], "collective-mismatch-detected", "confirmed", (1,)),
     "two that disagree": ([traceback(rank, MISMATCH.format(rank, size)) for rank, size in enumerate((4, 6))], "collective-mismatch-detected", "confirmed", ()),
-    "a rank that ends without a word": ([traceback(0, CLOSED), traceback(2, CLOSED), summary(0, 1, [2])], "rank-vanished", "likely", (1,)),
+    "a rank that ends without a word": ([traceback(0, CLOSED), traceback(2, CLOSED)], "rank-vanished", "likely", (1,)),
     "a rank that exits with a status and no word": ([traceback(0, CLOSED), traceback(2, CLOSED), summary(1, 7, [0, 2])], "exit-without-reason", "unknown", (1,)),
     "a traceback that is cut off": ([traceback(None, "")[:-1]], "failure-not-shown", "unknown", ()),
 }  # fmt: skip

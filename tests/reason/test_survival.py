@@ -1,5 +1,7 @@
 """Errors that the job outlived, and errors of other jobs."""
 
+import json
+
 import pytest
 
 from tests.logs import explain
@@ -106,3 +108,13 @@ def test_a_caught_error_that_one_process_meets_again_is_routine(tmp_path):
         explain(tmp_path, {"job.err": text(caught, caught), "job.out": text(steps(9))}).outcome
         == "no-failure"
     )
+
+
+def test_a_json_loggers_rank_does_not_make_its_traceback_uncaught(tmp_path):
+    def logged(level, message, **more):
+        return json.dumps({"level": level, "rank": 3, "message": message, **more})
+
+    error = logged("ERROR", "the grader failed", exc_info="\n".join(NOISE[-1]))
+    work = [logged("INFO", line) for line in steps(40)]
+    assert explain(tmp_path, text(error, work)).outcome == "no-failure"
+    assert explain(tmp_path, text(work, error)).cause.ranks == (3,)

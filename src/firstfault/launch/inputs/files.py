@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from firstfault.launch.text import UNKNOWN, Source, Word, split_at_holes
+from firstfault.model.encodings import marked_encoding
 from firstfault.model.errors import InputError
 
 LARGEST_FILE = 2 * 2**20
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def source_from(name: str, text: str, first_line: int = 1) -> Source:
@@ -27,9 +21,8 @@ def source_from(name: str, text: str, first_line: int = 1) -> Source:
 
 
 def decode(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding, "replace")
+    if encoding := marked_encoding(data):
+        return data.decode(encoding, "replace")
     try:
         return data.decode("utf-8")
     except UnicodeDecodeError:

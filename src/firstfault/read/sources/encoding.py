@@ -4,13 +4,9 @@ import codecs
 import re
 from collections.abc import Iterator
 
+from firstfault.model.encodings import marked_encoding
+
 _SAMPLE = 1024
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 # With no mark, a log still shows its width: it holds runs of ASCII, padded with zeros.
 _WIDE = (("utf-32-le", 4, 0), ("utf-32-be", 4, 3), ("utf-16-le", 2, 0), ("utf-16-be", 2, 1))
 # Formats whose first bytes can pass for text: pickle, safetensors, zip, NumPy, PDF, GGUF, and
@@ -27,7 +23,7 @@ _TEXT_BYTES = bytes([0, 7, 8, 9, 10, 11, 12, 13, 27, *range(32, 256)])
 def wide_encoding(head: bytes) -> str | None:
     """The codec for UTF-16 or UTF-32 text; None for anything else."""
     if head.startswith((b"\xff\xfe", b"\xfe\xff", codecs.BOM_UTF32_BE)):
-        return next(encoding for mark, encoding in _MARKS if head.startswith(mark))
+        return marked_encoding(head)
     if b"\0" not in head:
         return None
     for encoding, width, low in _WIDE:

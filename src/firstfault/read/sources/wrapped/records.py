@@ -29,7 +29,7 @@ _SPELLINGS = {name.lower(): name for name in (*_MESSAGE, *_TIME, *_LEVEL, *_WRIT
 class Record(NamedTuple):
     message: str
     prefix: str = ""
-    """As `kubectl logs --prefix --timestamps` writes it, then the rank as PyTorch does."""
+    """As `kubectl logs --prefix --timestamps` writes it, then the rank."""
     time: str = ""
     """Sorts in order of time within one file."""
 
@@ -144,7 +144,7 @@ def _prefix(fields: dict[str, Any], moment: str) -> str:
         prefix += moment + " "
     rank = fields.get("global_rank", fields.get("rank"))
     if type(rank) in (int, str) and re.fullmatch(r"[0-9]{1,7}", str(rank)):
-        prefix += f"[rank{rank}]: "
+        prefix += f"[rank {rank}] "  # not torch's own label, which marks an exception as uncaught
     return prefix
 
 
