@@ -70,14 +70,6 @@ def take_seat(root: Path, job: JobName, options: Options, previous: Seat | None 
     return Seat(str(root), number, wrapper, earlier)
 
 
-def is_watched(folder: Path) -> bool:
-    """Whether an attempt is still under way, and not what an earlier launch left."""
-    names = names_in(folder)
-    if layout.VERDICT in names or STOP in names:
-        return False
-    return _age(folder / (layout.WATCH if layout.WATCH in names else LAUNCH)) < _ABANDONED
-
-
 def find_py_spy() -> str | None:
     beside_us = str(Path(sys.executable).parent)
     return shutil.which("py-spy") or shutil.which("py-spy", path=beside_us)
@@ -156,7 +148,15 @@ def _may_join(folder: Path, wrapper: str) -> bool:
     if not running or wrapper in wrappers:
         return False
     here = [name for name in running if layout.host_of(name) == layout.host_of(wrapper)]
-    return all(_is_alive(int(name.rpartition(".")[2])) for name in here) and is_watched(folder)
+    return all(_is_alive(int(name.rpartition(".")[2])) for name in here) and _is_watched(folder)
+
+
+def _is_watched(folder: Path) -> bool:
+    """Whether an attempt is still under way, and not what an earlier launch left."""
+    names = names_in(folder)
+    if layout.VERDICT in names or STOP in names:
+        return False
+    return _age(folder / (layout.WATCH if layout.WATCH in names else LAUNCH)) < _ABANDONED
 
 
 def _is_alive(pid: int) -> bool:

@@ -24,7 +24,6 @@ from firstfault.run.watch.survey import (
     longest_live_wait,
     seconds_without_progress,
 )
-from firstfault.run.watch.trimming import trim_old_attempts
 
 _BEAT = 2.0
 _IDLE_SHARE, _BUSY_SHARE = 0.1, 0.3  # of the time, at most, goes to reading
@@ -53,9 +52,6 @@ class Lead:
         self._idle_for = 0.0
         self._hook: threading.Thread | None = None
         self._hook_deadline = 0.0
-        if term == 1:
-            old = post.root, post.seat.attempt
-            threading.Thread(target=trim_old_attempts, args=old, daemon=True).start()
 
     def step(self) -> None:
         """In a healthy job this is one listing of an empty folder, whatever the job's size."""
@@ -82,7 +78,7 @@ class Lead:
     def _look(self, state: AttemptState) -> None:
         limit, moving = self.post.options.kill_after, self.survey.moving
         waited = longest_live_wait(state)
-        idle = self.idleness.seconds(state, moving)
+        idle = self.idleness.seconds(state, moving)  # measured only under --kill-idle
         state.idle_for = idle if limit and idle >= limit and waited < self.stall else 0.0
         self._publish(state)
         try:
