@@ -94,15 +94,21 @@ def test_a_job_that_cannot_be_explained_is_still_ended(run, tmp_path):
 
 
 def test_a_job_in_which_nothing_works_is_ended_and_blames_no_rank(run, tmp_path):
-    job = run(on_gpus("all-wait"), "--kill-after", 1, "--on-stall", "cat > sent")
+    job = run(on_gpus("all-wait"), "--kill-after", 1, "--kill-idle", "--on-stall", "cat > sent")
     assert job.status() == 124
     sent = json.loads((tmp_path / "sent").read_text())
     assert sent["outcome"] == "stalled"
     assert blame(sent) == blame(saved_diagnosis(job.folder)) == ("all-ranks-idle", [], "take_lock")
 
 
+def test_an_idle_job_is_left_alone_unless_that_is_asked_for(run):
+    job = run(on_gpus("all-wait-a-while"), "--kill-after", 1)
+    assert job.status() == 0
+    assert "no progress" not in job.err
+
+
 def test_ranks_that_wait_for_a_busy_child_are_left_alone(run):
-    job = run(on_gpus("all-wait-for-work"), "--kill-after", 1)
+    job = run(on_gpus("all-wait-for-work"), "--kill-after", 1, "--kill-idle")
     assert job.status() == 0
     assert "no progress" not in job.err
 
@@ -248,6 +254,7 @@ def test_with_no_shared_folder_each_node_reports_and_explain_joins_them(hosts, t
         ["--stall", "0"],
         ["--stall", "nan"],
         ["--kill-after", "-1"],
+        ["--kill-idle"],
         ["--restarts", "-1"],
         ["--causes", "none"],
     ],

@@ -50,6 +50,11 @@ _MOST_WARNINGS = 5
     help="End a stalled job S seconds after progress stopped (default: never).",
 )
 @click.option(
+    "--kill-idle",
+    is_flag=True,
+    help="Let --kill-after also end a job in which nobody waits and nothing works.",
+)
+@click.option(
     "--on-stall",
     metavar="CMD",
     help="Run this shell line at a stall, with the diagnosis as JSON on its input.",
@@ -68,6 +73,7 @@ def command(
     folder: Path | None,
     stall: float,
     kill_after: float | None,
+    kill_idle: bool,
     on_stall: str | None,
     restarts: int,
     check: bool,
@@ -85,6 +91,8 @@ def command(
     for flag, seconds in (("--stall", stall), ("--kill-after", kill_after)):
         if seconds is not None and not (math.isfinite(seconds) and seconds >= _LEAST_SECONDS):
             raise InputError(f"{flag} must be a number of seconds, at least {_LEAST_SECONDS:g}")
+    if kill_idle and kill_after is None:
+        raise InputError("--kill-idle needs --kill-after, which says how long the job may be idle")
     if causes:
         from firstfault.catalogue.loader import load
 
@@ -102,6 +110,7 @@ def command(
     options = Options(
         stall=min(stall, kill_after or stall),
         kill_after=kill_after,
+        kill_idle=kill_idle,
         on_stall=on_stall,
         restarts=restarts,
         causes=tuple(map(str, causes)),

@@ -99,6 +99,7 @@ def _launch(job: JobName, options: Options) -> dict[str, object]:
         "token": os.urandom(8).hex(),
         "stall": options.stall,
         "kill_after": options.kill_after,
+        "kill_idle": options.kill_idle,
         "container": job.container,
         "py_spy": find_py_spy(),
     }

@@ -11,6 +11,7 @@ KILLED_STATUS = 124
 class Options(NamedTuple):
     stall: float = 60.0
     kill_after: float | None = None
+    kill_idle: bool = False
     on_stall: str | None = None
     restarts: int = 0
     causes: tuple[str, ...] = ()

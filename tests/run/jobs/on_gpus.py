@@ -28,6 +28,9 @@ def take_lock():
             "import time\nend = time.time() + 4\nwhile time.time() < end: pass\nopen('free', 'w')"
         )
         subprocess.run([sys.executable, "-c", code], check=True)
+    if FAULT == "all-wait-a-while":
+        time.sleep(4)
+        return
     while not Path("free").exists():
         time.sleep(0.1)
 

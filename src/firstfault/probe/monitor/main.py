@@ -39,7 +39,8 @@ class Monitor:
         self.node = Node()
         self.publisher = Publisher(folder, self.node, self.stall, launch["kill_after"])
         self.orders = Orders(folder, self.node, self.publisher)
-        self.activity = Activity(archive, self.publisher.interval) if launch["kill_after"] else None
+        watches_work = launch.get("kill_idle")
+        self.activity = Activity(archive, self.publisher.interval) if watches_work else None
         self.listener = listener
         self.selector = selectors.DefaultSelector()
         self.selector.register(listener, selectors.EVENT_READ)

@@ -26,7 +26,7 @@ class AttemptState:
     nodes: dict[str, NodeState] = field(default_factory=dict)
     documents: dict[str, Mapping[str, Any]] = field(default_factory=dict)  # as the nodes wrote them
     silent: set[str] = field(default_factory=set)  # nodes whose files have stopped changing
-    idle_for: float = 0.0  # set once nothing in the whole job has worked for --kill-after seconds
+    idle_for: float = 0.0  # under --kill-idle, once nothing has worked for --kill-after seconds
     logs: dict[str, list[Path]] = field(default_factory=dict)  # by wrapper
     exits: dict[str, Exit] = field(default_factory=dict)
     stopped_for: str | None = None

@@ -166,7 +166,7 @@ class _NodeParser:
                 OomKill(str(kill["counter"]), int(kill["count"]), self._time(kill))
                 for kill in document["oom_kills"]
             ),
-            # The first release wrote neither of these two.
+            # Format 1 allows these two to be missing.
             idle=_real(document.get("idle", 0.0)),
             launcher_failed=bool(document.get("launcher_failed")),
             uses_nccl=bool(document["uses_nccl"]),
