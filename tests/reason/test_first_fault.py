@@ -1,5 +1,7 @@
 """Which of several errors is the first fault."""
 
+import re
+
 import pytest
 
 from tests.logs import explain
@@ -102,6 +104,25 @@ def test_root_cause_is_corrected_only_when_it_names_a_victim(tmp_path):
     right = explain(tmp_path, text(traceback(1, OOM), summary(1, 1, [0])))
     assert "names rank 0" in wrong.notes[0] and "saw a peer hang up" in wrong.notes[0]
     assert right.notes == ()
+
+
+@pytest.mark.parametrize(
+    ("parts", "quoted"),
+    [
+        ((traceback(1, OOM), traceback(0, CLOSED), summary(0, 1, [1])), "exitcode"),
+        ((traceback(1, OOM), TIME_LIMIT), "DUE TO TIME LIMIT"),
+        ((steps(3), "Training finished", summary(1, -11)), "Training finished"),
+        ((steps(3), traceback(None, "KeyError: 7"), steps(40), "Training finished"), "KeyError: 7"),
+        ((steps(3), "saving the model"), "saving the model"),
+    ],
+)
+def test_a_note_that_speaks_of_a_line_cites_it(tmp_path, parts, quoted):
+    log = text(*parts)
+    diagnosis = explain(tmp_path, log)
+    [(note, evidence)] = diagnosis.citations
+    assert note in diagnosis.notes
+    assert re.search(rf"(line |log:){evidence.line}\b", note)
+    assert quoted in evidence.text and quoted in log.splitlines()[evidence.line - 1]
 
 
 def test_a_late_time_limit_is_mentioned(tmp_path):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from firstfault.model.report import (
     Attempt,
+    Citation,
     Diagnosis,
     Evidence,
     Finding,
@@ -37,6 +38,10 @@ PIN_1 = Evidence(
     after=("NCCL INFO transport/net_ib.cc:904 -> 2",),
 )
 HANG_UP = Evidence("train.log", 118, "NCCL WARN Net : Connection closed by remote peer gpu-7", 0)
+BLAME = Citation(
+    "torchrun blames rank 0, but its first error is a peer closing the connection.",
+    Evidence("train.log", 231, "exitcode  : 1 (pid: 2209)", 0, ("rank      : 0 (local_rank: 0)",)),
+)
 CHECK_LIMIT = "Run `ulimit -l` in the job's own environment on gpu-7: a small number supports this, `unlimited` rules it out."
 
 MEMLOCK = Finding(
@@ -68,7 +73,8 @@ FAILED = Diagnosis(
     ),
     next_steps=(CHECK_LIMIT,),
     inferences=(Inference("peer-gone", "Ranks 0, 2 report only that a peer went away."),),
-    notes=("torchrun blames rank 0, but its first error is a peer closing the connection.",),
+    notes=(BLAME.note,),
+    citations=(BLAME,),
     timeline=(
         Moment("RDMA could not pin memory", (1, 3), "09:14:02", PIN_1),
         Moment("saw a peer hang up", (0, 2), "09:14:03", HANG_UP),
@@ -401,6 +407,7 @@ def hostile(text, ours=None):
         next_steps=(text, text + "."),
         inferences=(Inference(text, text),),
         notes=(text,),
+        citations=(Citation(text, quote),),
         timeline=(Moment(text, (0,), text, quote),),
         attempts=(Attempt(1, "failed", ours, text, False), Attempt(2, "stalled", ours, text, True)),
         findings=(finding,),

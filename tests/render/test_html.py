@@ -108,6 +108,17 @@ def test_the_keyboard_leads_from_a_rank_to_its_line_in_context(show):
     assert line.inner_text() == samples.HANG_UP.text
 
 
+@pytest.mark.parametrize(
+    ("row", "evidence"), [(1, samples.PIN_1), (2, samples.BLAME.evidence)], ids=["because", "note"]
+)
+def test_one_click_leads_from_the_reasoning_to_its_line_in_context(show, row, evidence):
+    claim = show(PAGES["failed"]).locator("section:has(h2:text('Reasoning')) dd").nth(row)
+    assert evidence.before[0] not in claim.inner_text()
+    claim.locator("summary").first.click()
+    assert claim.locator("mark").first.inner_text() == evidence.text
+    assert evidence.before[0] in claim.inner_text()
+
+
 def signs(diagnosis, *more):
     page = render_page(replace(diagnosis, timeline=(*diagnosis.timeline, *more)))
     return re.findall(r"ff-sign ff-(\w+)", page.partition('<ol class="ff-timeline">')[2])

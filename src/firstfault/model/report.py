@@ -99,6 +99,13 @@ class Inference(NamedTuple):
     statement: str
 
 
+class Citation(NamedTuple):
+    """The line that one of a diagnosis's notes speaks of."""
+
+    note: str
+    evidence: Evidence
+
+
 class Moment(NamedTuple):
     """A step from the first fault to the teardown. `time` is as the input gave it."""
 
@@ -150,6 +157,7 @@ class Diagnosis:
     findings: tuple[Finding, ...] = ()  # lint's, on configs and scripts that came with the log
     job: Job = field(default_factory=Job)
     skipped: tuple[Skipped, ...] = ()
+    citations: tuple[Citation, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """The document that `--format json` prints."""

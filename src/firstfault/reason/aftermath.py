@@ -11,7 +11,7 @@ from firstfault.model.facts import short_name
 from firstfault.model.frames import is_launcher
 from firstfault.model.logs import Event
 from firstfault.model.ranks import name_hosts, name_ranks
-from firstfault.model.report import Moment, Part, RankGroup
+from firstfault.model.report import Citation, Moment, Part, RankGroup
 from firstfault.reason.order import precedes
 from firstfault.reason.roles import is_death, is_ending, is_exit, is_stop, ranks_of, signature
 from firstfault.reason.story import Story
@@ -124,7 +124,7 @@ def _headline(event: Event) -> str:
     return text.removeprefix(_REPORTED)
 
 
-def caveats(story: Story, chosen: Event, origin: Collection[int]) -> Iterator[str]:
+def caveats(story: Story, chosen: Event, origin: Collection[int]) -> Iterator[str | Citation]:
     """Lines that a reader would take for the cause, and what puts the cause in another light."""
     blamed = [event for event in story.exits if event.record.blamed]
     wrong = {
@@ -139,30 +139,34 @@ def caveats(story: Story, chosen: Event, origin: Collection[int]) -> Iterator[st
             state = describe(first)
             is_telling = not (is_exit(first) or state.startswith(_REPORTED))
             fate = f"only {state}" if is_telling else "is only a victim"
-            yield (
+            text = (
                 f'torchrun\'s "Root Cause" names {name_ranks([rank])} ({_place(story, verdict)}), '
                 f"which {fate}. torchrun lists the first exit that it saw, not the first fault."
             )
+            yield Citation(text, verdict.evidence())
     if waits and not origin and (stopped := _just_stop(story)):
         yield (
             f"A launcher's output stops with no error and no end in {name_hosts(stopped)}. "
             "Unless it was cut off, look at that node first."
         )
     if finish := next((each for each in story.finishes if precedes(each, chosen)), None):
-        yield f"The job had said that its work was done ({_place(story, finish)}) before this."
+        text = f"The job had said that its work was done ({_place(story, finish)}) before this."
+        yield Citation(text, finish.evidence())
     quiet = chosen.record.quiet
     if quiet and quiet > _LONG_SILENCE:
-        yield (
+        text = (
             f"By its time stamps, the job had printed nothing for {quiet / 60:.0f} minutes before "
             "this. Unless they are in another time zone, it had probably hung: `firstfault run` "
             "shows where."
         )
+        yield Citation(text, chosen.evidence())
     stops = [each for each in story.events if is_stop(each) and each.fatal]
     if stops and chosen.cause.category != "external":
         stop = next((each for each in stops if each.cause.kind not in kinds.STOPS), None)
         if stop:
             title = fill(stop.cause.title, stop.values)
-            yield f"{title} ({_place(story, stop)}), but it had failed before that."
+            text = f"{title} ({_place(story, stop)}), but it had failed before that."
+            yield Citation(text, stop.evidence())
 
 
 def _just_stop(story: Story) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from firstfault.model.report import Job
+from firstfault.model.report import Citation, Job
 from firstfault.reason.order import span
 from firstfault.reason.outcome import is_noisy_shutdown
 from firstfault.reason.roles import ranks_of
@@ -57,14 +57,16 @@ def _seconds(story: Story) -> float | None:
     return span(known) if len(known) > 1 else None
 
 
-def notes_without_failure(story: Story, ended: bool) -> Iterator[str]:
+def notes_without_failure(story: Story, ended: bool) -> Iterator[str | Citation]:
     if is_noisy_shutdown(story):
-        yield "The work was done first; the errors after it come from ranks closing connections."
+        text = "The work was done first; the errors after it come from ranks closing connections."
+        yield Citation(text, story.finishes[0].evidence())
     alarming = [each for each in (*story.survived, *story.events) if each.record.exception]
     if alarming and not is_noisy_shutdown(story):
         first = alarming[0].record
         count = f"{len(alarming)} tracebacks, the first" if len(alarming) > 1 else "a traceback"
-        yield f"The job went on after {count} at {first.file}:{first.line} ({first.exception})."
+        text = f"The job went on after {count} at {first.file}:{first.line} ({first.exception})."
+        yield Citation(text, alarming[0].evidence())
     logs = [section.log for section in story.sections if section.log.last_line]
     if not ended and logs and not story.observations.watch:
         log = max(logs, key=lambda log: (log.last_time or 0, log.size))
@@ -73,4 +75,5 @@ def notes_without_failure(story: Story, ended: bool) -> Iterator[str]:
         words = log.last_line.text[:160]
         quote = f" Its last line: `{words}`" if any(map(str.isalpha, words)) else ""
         where = f"{log.name}:{log.last_line.line}{when}"
-        yield f"The output stops at {where}, with no error and no sign of an end.{quote}"
+        text = f"The output stops at {where}, with no error and no sign of an end.{quote}"
+        yield Citation(text, log.last_line)

@@ -9,7 +9,7 @@ from firstfault.model import kinds
 from firstfault.model.cause import Cause
 from firstfault.model.frames import innermost_user_frame
 from firstfault.model.logs import Event
-from firstfault.model.report import Confidence, Diagnosis, Evidence, Finding, Inference
+from firstfault.model.report import Citation, Confidence, Diagnosis, Evidence, Finding, Inference
 from firstfault.reason import aftermath, job, outcome, startup
 from firstfault.reason.first_fault import Choice, choose
 from firstfault.reason.origin import locate
@@ -54,8 +54,8 @@ class _Judge:
             if waiting := outcome.last_wait(story):
                 return replace(self._from_choice(Choice(waiting), ()), outcome="stalled")
         steps = () if self.ended or watch else job.NEXT_STEPS_WITHOUT_END
-        notes = tuple(job.notes_without_failure(story, self.ended))
-        return Diagnosis("no-failure", self.ended, next_steps=steps, notes=notes)
+        diagnosis = Diagnosis("no-failure", self.ended, next_steps=steps)
+        return _with_notes(diagnosis, job.notes_without_failure(story, self.ended))
 
     def _failure(self) -> Diagnosis:
         choice = choose(self.story)
@@ -110,16 +110,16 @@ class _Judge:
             setting=self.setting,
             confidence=confidence,
         )
-        chosen = [choice.event] if choice else []
-        return Diagnosis(
+        diagnosis = Diagnosis(
             "failed",
             self.ended,
             cause,
             rank_groups=standoff.groups,
             inferences=(*standoff.inferences, *startup.differences(story)),
-            notes=tuple(aftermath.caveats(story, chosen[0], ranks)) if chosen else (),
             timeline=tuple(aftermath.timeline(story, [], ranks)),
         )
+        caveats = aftermath.caveats(story, choice.event, ranks) if choice else ()
+        return _with_notes(diagnosis, caveats)
 
     def _from_choice(self, choice: Choice, absent: Sequence[int]) -> Diagnosis:
         story, chosen = self.story, choice.event
@@ -141,16 +141,16 @@ class _Judge:
             self._finding([rival], "likely", ranks_of([rival]), ())
             for rival in choice.rivals[:_MOST_ALTERNATIVES]
         ]
-        return Diagnosis(
+        diagnosis = Diagnosis(
             "failed",
             self.ended,
             cause,
             rank_groups=tuple(aftermath.group_ranks(story, origin.ranks, origin.events)),
             alternatives=tuple(rivals),
             inferences=tuple(filter(None, inferences)),
-            notes=tuple(aftermath.caveats(story, chosen, origin.ranks)),
             timeline=tuple(aftermath.timeline(story, origin.events, origin.ranks)),
         )
+        return _with_notes(diagnosis, aftermath.caveats(story, chosen, origin.ranks))
 
     def _finding(
         self,
@@ -175,6 +175,15 @@ class _Judge:
             setting=self.setting,
             confidence=confidence,
         )
+
+
+def _with_notes(diagnosis: Diagnosis, remarks: Iterable[str | Citation]) -> Diagnosis:
+    remarks = list(remarks)
+    return replace(
+        diagnosis,
+        notes=tuple(each.note if isinstance(each, Citation) else each for each in remarks),
+        citations=tuple(each for each in remarks if isinstance(each, Citation)),
+    )
 
 
 def _quotes(events: Sequence[Event]) -> list[Evidence]:

@@ -25,8 +25,6 @@ def sections(diagnosis: Diagnosis) -> Markup:
     anchors = [f"{prefix}-{number}" for number in range(len(groups))]
     ranks = RankMap(diagnosis, anchors)
     odd = wording.odd_groups(groups)[:3]
-    reasons = [("because", step.statement) for step in diagnosis.inferences]
-    reasons += [("note", note) for note in diagnosis.notes]
     unknown = [("open", question) for question in wording.open_questions(diagnosis)]
     unknown += [("not read", f"{what}: {why}") for what, why in diagnosis.skipped]
     return join(
@@ -38,7 +36,7 @@ def sections(diagnosis: Diagnosis) -> Markup:
             (_group(each, at, each in odd) for each, at in zip(groups, anchors, strict=True)),
         ),
         section("Timeline", _timeline(diagnosis, ranks)),
-        section("Reasoning", definitions(reasons)),
+        section("Reasoning", definitions(_reasons(diagnosis))),
         section("It could also be", map(_finding, diagnosis.alternatives)),
         section(
             wording.ALSO_FOUND.capitalize(), map(_finding, wording.by_severity(diagnosis.findings))
@@ -139,6 +137,17 @@ def _timeline(diagnosis: Diagnosis, ranks: RankMap) -> Markup | None:
         for moment, mark in zip(diagnosis.timeline, _signs(diagnosis, ranks), strict=True)
     ]
     return tag("ol", steps, cls="ff-timeline") if steps else None
+
+
+def _reasons(diagnosis: Diagnosis) -> list[tuple[str, str]]:
+    """Each claim is followed by the lines that it rests on."""
+    rows = [("because", step.statement) for step in diagnosis.inferences]
+    if rows and diagnosis.cause and diagnosis.cause.evidence:
+        rows.append(("because", quotes(diagnosis.cause.evidence)))
+    for note in diagnosis.notes:
+        cited = [each.evidence for each in diagnosis.citations if each.note == note]
+        rows.append(("note", join(prose(note), quotes(cited))))
+    return rows
 
 
 def _finding(finding: Finding) -> Markup:

@@ -48,9 +48,12 @@ def section(heading: str, *children: Content) -> Markup:
 
 
 def definitions(rows: Sequence[tuple[str, str]]) -> Markup | None:
-    """Labelled sentences; a label that repeats is written once."""
+    """Labelled sentences, or markup; a label that repeats is written once."""
     items = [
-        (None if at and rows[at - 1][0] == label else tag("dt", label), tag("dd", prose(text)))
+        (
+            None if at and rows[at - 1][0] == label else tag("dt", label),
+            tag("dd", text if isinstance(text, Markup) else prose(text)),
+        )
         for at, (label, text) in enumerate(rows)
     ]
     return tag("dl", items) if items else None
