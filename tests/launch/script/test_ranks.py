@@ -186,3 +186,24 @@ def test_training_arguments_from_the_command_line():
         ("trainer-arguments-conflict", "error")
     ]
     assert serious(lint_files({"train.py": script}, *command, "--eval_strategy", "steps")) == []
+
+
+@pytest.mark.parametrize(
+    ("declaration", "expected"),
+    [
+        ("default=8", []),
+        ("default=0, help='LoRA rank; 0 trains every weight'", []),
+        ("help='rank of the low-rank update'", []),
+        ("default=0", [("collective-mismatch", "error")]),
+        ("default=-1, help='rank of this process'", [("collective-mismatch", "error")]),
+    ],
+)
+@pytest.mark.parametrize("then", ["", "setattr(args, name, value)"])
+def test_the_rank_of_a_matrix_is_the_same_in_every_process(declaration, then, expected):
+    script = ddp_script(
+        "import argparse\nparser = argparse.ArgumentParser()",
+        f"parser.add_argument('--rank', type=int, {declaration})",
+        f"args = parser.parse_args()\n{then}",
+        "if args.rank > 0:\n    dist.barrier()",
+    )
+    assert serious(lint_files({"train.py": script})) == expected

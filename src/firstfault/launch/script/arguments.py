@@ -11,6 +11,8 @@ from firstfault.launch.script.values import Call, Script, Value
 from firstfault.launch.text import Word
 
 _TRUTH = {"true": True, "yes": True, "false": False}
+_CHANGES_ARGUMENTS = re.compile(r"setattr\(|__dict__|set_defaults|vars\(\w+\)(?:\.update|\[)")
+_OF_A_MATRIX = re.compile(r"\b(?:q?lora|low.rank|adapter|matri[xc]|svd|powersgd)", re.IGNORECASE)
 
 
 def declarations(script: Script, parser: Value | None) -> list[Call]:
@@ -26,15 +28,23 @@ def flags_of(declaration: Call) -> list[str]:
 
 def parsed_fields(script: Script, parser: Value | None, given: Options) -> dict[str, Value]:
     """The attributes of `parser.parse_args()` that can be known."""
-    if re.search(r"setattr\(|__dict__|set_defaults|vars\(\w+\)(?:\.update|\[)", script.source.text):
-        return {}
+    may_change = _CHANGES_ARGUMENTS.search(script.source.text)
     fields = {}
     for declaration in declarations(script, parser):
         flags = [flag[2:].replace("-", "_") for flag in flags_of(declaration) if flag[1:2] == "-"]
         name = declaration.constant("dest", flags[0] if flags else ...)
-        if name is not ... and "nargs" not in declaration.keywords and "rank" not in str(name):
+        if "rank" in str(name):
+            if _is_rank_of_a_matrix(declaration):
+                fields[name] = Value(is_setting=True)
+        elif name is not ... and "nargs" not in declaration.keywords and not may_change:
             fields[name] = _parsed(declaration, flags, given)
     return fields
+
+
+def _is_rank_of_a_matrix(declaration: Call) -> bool:
+    """LoRA scripts have a `--rank` too. A process's rank never has a default such as 8."""
+    default, words = declaration.constant("default"), str(declaration.constant("help"))
+    return (isinstance(default, int) and default > 1) or bool(_OF_A_MATRIX.search(words))
 
 
 def _parsed(declaration: Call, flags: list[str], given: Options) -> Value:

@@ -103,7 +103,7 @@ class Expressions:
 
     def _labelled(self, value: Value, label: str, span: Span) -> Value:
         if value.each == (..., ...) and not value.definition and "." not in value.name:
-            if ranked := self.by_name(label, span):
+            if not value.is_setting and (ranked := self.by_name(label, span)):
                 return ranked
             if label.endswith("loader") and not value.call and not value.wraps:
                 value.is_own = True

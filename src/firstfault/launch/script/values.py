@@ -41,6 +41,7 @@ class Value:
     definition: Definition | None = None  # itself or, with `call`, its class
     is_own: bool = False  # comes of this rank's data or clock, and has not been reduced
     is_global_rank: bool = False
+    is_setting: bool = False  # the same on every rank, even if it is called "rank"
 
     @staticmethod
     def of(constant: Any, span: Span | None = None) -> Value:
