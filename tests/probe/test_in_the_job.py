@@ -153,6 +153,25 @@ print(os.getpid())
     assert probed.ranks()[0]["ending"]["crash"] == ""
 
 
+def test_a_file_that_took_a_number_of_ours_is_left_alone_in_a_fork(probed, tmp_path):
+    code = """
+import os, torch, warnings
+warnings.simplefilter("ignore")
+links = {int(name): f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd")}
+pipes = [n for n in links if n > 2 and os.path.exists(links[n]) and "pipe" in os.readlink(links[n])]
+results = os.open("results", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+for number in pipes:
+    os.dup2(results, number)
+if not os.fork():
+    for number in pipes:
+        os.write(number, b"x")
+    os._exit(0)
+os.wait()
+"""
+    probed(code, RANK="0")
+    assert (tmp_path / "results").read_text() == "xx"
+
+
 @pytest.mark.parametrize("damage", ["launch.json", "probe.zip", "nodes"])
 def test_a_broken_probe_leaves_the_program_alone(probed, damage):
     path = probed.folder / damage

@@ -12,6 +12,7 @@ import sys
 from contextlib import suppress
 
 from . import environment, stacks
+from .faults import FaultPipe
 from .link import Link
 from .observer import Observer
 
@@ -30,7 +31,7 @@ class Probe:
         self.archive, self.token = archive, launch["token"]
         self.observer = Observer(_main_thread(), launch["stall"], inherited=inherited)
         self.link: Link | None = None
-        self.faults: tuple[int, int] | None = None
+        self.faults: FaultPipe | None = None
         self.connections = 0
         self.error_sent = False
         self.pid = os.getpid()
@@ -79,14 +80,16 @@ class Probe:
             return
 
     def _catch_faults(self) -> int:
-        """Have stacks written to a pipe by C code, which needs no GIL. Gives the end to read."""
-        self.faults = reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        """Gives the end from which the monitor reads the stacks."""
+        if not (self.faults and self.faults.is_open):
+            self.faults = FaultPipe()
+        writing = self.faults.writing
         if not faulthandler.is_enabled():
             faulthandler.enable(writing, all_threads=False)
         if signal.getsignal(STACK_SIGNAL) == signal.SIG_DFL:
             faulthandler.register(STACK_SIGNAL, writing, all_threads=False)
             self.observer.state["stack_signal"] = STACK_SIGNAL
-        return reading
+        return self.faults.reading
 
     def finish(self) -> None:
         """A thread that is inside torch's C++ while the interpreter ends aborts the process."""
@@ -103,17 +106,12 @@ class Probe:
                 self.observer.state["orderly"] = True
                 self._report(last=True)
 
-    def leave_to_parent(self) -> None:
+    def leave_to_parent(self) -> int | None:
         """In a forked child. The monitor sees a process end by its connection closing."""
         self.over = True
         if self.link:
             self.link.close()
-        if self.faults:
-            # faulthandler still has the number, which must never come to mean another file.
-            nowhere = os.open(os.devnull, os.O_WRONLY)
-            os.dup2(nowhere, self.faults[1], inheritable=False)
-            os.close(nowhere)
-            self.faults = None
+        return self.faults.disown() if self.faults else None
 
 
 _probe: Probe | None = None
@@ -138,11 +136,13 @@ def _after_fork() -> None:
     if parent is None:
         return
     with suppress(Exception):
-        parent.leave_to_parent()
+        fault_number = parent.leave_to_parent()
         files = [file for file, _, _ in stacks.of_frame(sys._getframe())]
         if not parent.observer.state["proved"] and not any(f.endswith(_POOLS) for f in files):
             _probe = Probe(parent.archive, inherited=True)
             _probe.observer.thread = _thread.get_ident()
+            if fault_number is not None:
+                _probe.faults = FaultPipe(fault_number)
             if (index := stacks.fork_index(sys._getframe())) is not None:
                 # It may be training, or stuck, before the first heartbeat.
                 _probe.observer.state.update(role="rank", local_rank=index)
