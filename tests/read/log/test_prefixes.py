@@ -21,11 +21,30 @@ from firstfault.read.log.prefixes import messages
         ("[2025-03-04 11:02:17,120] [ERROR] [launch.py:325:sigkill_handler] ", Process()),
         ("E0304 11:02:17.120000 4400 torch/distributed/run.py:12] ", Process()),
         ("ERROR:torch.distributed.elastic.multiprocessing.api:", Process()),
+        ("[2025-03-04 11:02:17,120][fit][INFO][RANK 6] - ", Process(rank=6)),
+        ("[INFO] [axolotl.train.fit:7] [PID:4410] [RANK:1] ", Process(pid=4410, local_rank=1)),
     ],
 )
 def test_prefixes_come_off_and_say_who_spoke(prefix, process):
     (line,) = messages(prefix + "the message")
     assert (line.text, line.process) == ("the message", process)
+
+
+@pytest.mark.parametrize(
+    ("prefix", "stamp"),
+    [
+        ("[2025-03-04 11:02:17,120][__main__][ERROR] - ", "2025-03-04 11:02:17,120"),
+        ("[ERROR|2025-03-04 11:02:17] llamafactory.data.loader:143 >> ", "2025-03-04 11:02:17"),
+        ("[NeMo E 2025-03-04 11:02:17 exp_manager:88] ", "2025-03-04 11:02:17"),
+        ("[titan] 2025-03-04 11:02:17,120 - root - ERROR - ", "2025-03-04 11:02:17,120"),
+        ("[ERROR:swift] ", None),
+        ("03/04/2025 11:02:17 - ERROR - __main__ - ", None),
+        ("03/04 11:02:17 - mmengine - ERROR - ", None),
+    ],
+)
+def test_a_frameworks_logger_gives_its_level_and_time(prefix, stamp):
+    (line,) = messages(prefix + "the message")
+    assert (line.text, line.level, line.stamp) == ("the message", "E", stamp)
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,9 @@ _LABELS = (
     r"\((?P<name_1>raylet|autoscaler|gcs_server)[^()]{0,40}\)",
     rf"\[pod/(?P<pod>{_HOST})/[\w.-]+\]",  # kubectl --prefix
     r"std(?:out|err):",
+    r"\[PID:(?P<pid_5>\d{1,8})\](?: \[RANK:(?P<local_2>\d{1,3})\])?",  # Axolotl: LOCAL_RANK
     rf"\[(?P<host_5>{_HOST}):(?P<pid_4>\d{{4,8}})\](?<!\.py:\d{{4}}\])",  # Open MPI's own lines
-    r"\[rank (?P<said_2>\d{1,7})\]:?",  # a program's own
+    r"\[(?:rank|RANK) (?P<said_2>\d{1,7})\](?::| -(?= ))?",  # a program's own
     r"\[(?i:(?:global[ _])?rank)(?:: |=| )(?P<said>\d{1,7})(?:/\d+)?\](?! Watchdog| NCCL|: Rank):",
 )
 _LOGGERS = (
@@ -38,6 +39,13 @@ _LOGGERS = (
     rf"(?P<stamp_5>{_DATE})(?: [-|](?= ))?(?: std(?:out|err) [FP](?= ))?:?",
     rf"\[(?P<level_3>{_LEVEL}) *\]:?(?: \[[\w.]+:\d+(?::\w+)?\])?",  # DeepSpeed
     rf"\[(?P<level_4>{_LEVEL})\|[\w.]+:\d+\] (?P<stamp_6>{_DATE}) >>",  # transformers
+    rf"\[(?P<level_9>{_LEVEL})\|(?P<stamp_11>{_DATE})\] [\w.]+:\d+ >>",  # LLaMA-Factory
+    rf"\[NeMo (?P<level_10>[DIWEC]) (?P<stamp_12>{_DATE}) [\w.]+:\d+\]",
+    rf"(?<=\])\[[\w.]{{1,80}}\]\[(?P<level_11>{_LEVEL})\](?: -(?= ))?",  # Hydra, after its stamp
+    rf"\[(?P<level_12>{_LEVEL}):swift\]",
+    r"\[titan\](?= 20)",
+    # transformers' examples and MMEngine. Elsewhere the day comes first, so this gives no time.
+    r"\d\d/\d\d(?:/\d{4})? \d\d:\d\d:\d\d -(?= )",
     rf"(?P<level_5>{_LEVEL}):[\w.]{{1,80}}:(?!\d\d)",  # Python's default format
     rf"(?P<level_6>{_LEVEL}) (?P<stamp_10>\d\d-\d\d \d\d:\d\d:\d\d) \[?[\w./]+:\d+\]",  # vLLM
     rf"(?:[\w.]{{1,80}} [-|] )?(?P<level_7>{_LEVEL}) +[-|](?= )(?: [\w.:<>]{{1,80}} [-|](?= ))?",
