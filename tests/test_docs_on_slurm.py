@@ -7,6 +7,7 @@ import pytest
 
 import firstfault
 from tests.needs import need, need_module
+from tests.run.harness import FAULTY
 from tests.test_docs import ROOT, commands, slurm_recipe
 
 pytestmark = [pytest.mark.slow, pytest.mark.cluster]
@@ -31,7 +32,7 @@ def submit(slurm, tmp_path):
     def run(script, fault):
         for large, small in SMALLER.items():
             script = script.replace(large, small)
-        job_script = (ROOT / "tests/run/jobs/faulty.py").read_text()
+        job_script = FAULTY.read_text()
         (tmp_path / "train.py").write_text(
             f"import sys\nsys.argv += ['{fault}', '1']\n{job_script}"
         )

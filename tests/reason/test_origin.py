@@ -3,6 +3,7 @@
 import pytest
 
 from tests.logs import explain
+from tests.reason.test_first_fault import CLOSED
 from tests.simulated import banner, steps, summary, text, timeout, traceback
 
 STUCK = "[rank2]:[E304 11:02:17.120000000 ProcessGroupNCCL.cpp:1375] [PG ID 0 Rank 2] ProcessGroupNCCL's watchdog got stuck for 480 seconds"
@@ -55,7 +56,6 @@ def test_the_pod_that_kubectl_describes_is_the_host(tmp_path):
     )
 
 
-CLOSED = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:4711"
 DIFFERS = "RuntimeError: [2]: params[0] in this process with sizes [5, 16] appears not to match sizes of the same param in process 0."
 
 

@@ -61,8 +61,7 @@ def notes_without_failure(story: Story, ended: bool) -> Iterator[str | Citation]
     if is_noisy_shutdown(story):
         text = "The work was done first; the errors after it come from ranks closing connections."
         yield Citation(text, story.finishes[0].evidence())
-    alarming = [each for each in (*story.survived, *story.events) if each.record.exception]
-    if alarming and not is_noisy_shutdown(story):
+    elif alarming := [each for each in (*story.survived, *story.events) if each.record.exception]:
         first = alarming[0].record
         count = f"{len(alarming)} tracebacks, the first" if len(alarming) > 1 else "a traceback"
         text = f"The job went on after {count} at {first.file}:{first.line} ({first.exception})."

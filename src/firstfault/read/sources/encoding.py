@@ -22,8 +22,8 @@ _TEXT_BYTES = bytes([0, 7, 8, 9, 10, 11, 12, 13, 27, *range(32, 256)])
 
 def wide_encoding(head: bytes) -> str | None:
     """The codec for UTF-16 or UTF-32 text; None for anything else."""
-    if head.startswith((b"\xff\xfe", b"\xfe\xff", codecs.BOM_UTF32_BE)):
-        return marked_encoding(head)
+    if marked := marked_encoding(head):
+        return marked
     if b"\0" not in head:
         return None
     for encoding, width, low in _WIDE:
