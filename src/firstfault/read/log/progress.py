@@ -32,6 +32,25 @@ _NAMED_COUNTER = re.compile(
     rb"(?i)(?<![a-z_])(?:global_)?(%b)['\"]?(?:[:=]? +|[ :=/\[#]{1,3})(\d{1,12}(?:\.\d+)?)"
     % "|".join(COUNTER_NAMES).encode()
 )
+_STEP = re.compile(
+    rb"(?<![a-z_])(?:(global|total|optim[a-z]*|update|train(?:ing)?|cur(?:rent)?)[_ ])?"
+    rb"(?:step|iter|iteration|num_updates)['\"]?[ :=\[#(]{1,12}"
+    rb"(\d{1,3}(?:,\d{3})+|\d{1,12})(?!\.?\d|e[-+]?\d| ?m?s\b(?!/)|%)"
+)
+# What makes the word a unit or a setting: "ms/step 12", "per iteration: 3", "--warmup-step 500".
+_BEFORE_NO_STEP = re.compile(
+    rb"(?:(?:\bm?s|sec|time|tokens|samples)/|\w-|(?:per|max|warmup|every|micro|job|time) |--)$"
+)
+_BAR = re.compile(
+    rb"(?:\d%\|[^|]*\| *(?P<count>\d{1,12})/(?P<total>\d{1,12})|(?<![\w.])(?P<bare>\d{1,12})it)"
+    rb" \[[\d:]+[<,][^\]]*?(?:(?:it|batch|step|iter)\w*/s|s/(?:it|batch|step))(?P<postfix>.*)"
+)
+_TRAINING_BAR = re.compile(rb"train|step|iter|loss|epoch\W{0,2}\d+(?![\d%])")
+_UNNAMED_BAR = re.compile(rb"(?:^|[\]\d]:|\]|\dz)[\s\d]*$")  # at most a launcher's label
+NOT_TRAINING = re.compile(
+    rb"(?<![a-z])(?:e?val(?:id|idat[a-z]+|uat[a-z]+)?|test(?:ing)?|sanity|predict[a-z]*)(?![a-z])"
+)
+_PREPARING = re.compile(rb"load(?:ing|ed)|download|generating|tokeniz|fetching|sampling")
 _DENSE = 400  # bytes to a line of progress, past which no other word can add much
 
 # Lines of stacks, of launchers' summaries and of libraries, which a failing job prints too.
@@ -60,6 +79,38 @@ def is_progress(text: str) -> bool:
 def last_counters(text: bytes) -> dict[str, float]:
     """The last value that the text gives for each of `COUNTER_NAMES`."""
     return {name.lower().decode(): float(value) for name, value in _NAMED_COUNTER.findall(text)}
+
+
+def printed_step(text: bytes) -> int | None:
+    """The last number of a training step that the text shows, by name or as a bar's count."""
+    lines = (line[:1000] for line in reversed(text.lower().splitlines()))
+    unnamed: dict[int, int] = {}  # the last count of each bar with no name, by its total
+    for line in lines:
+        if (step := _named_step(line)) is not None:
+            return step if b"loss" in line or not unnamed else unnamed[max(unnamed)]
+        bar = _BAR.search(line) if b" [" in line else None
+        name = line[: bar.start()] if bar else b""
+        if bar is None or NOT_TRAINING.search(name) or _PREPARING.search(name):
+            continue
+        count = int(bar["count"] or bar["bare"])
+        if _TRAINING_BAR.search(name) or b"loss" in bar["postfix"]:
+            return count
+        if _UNNAMED_BAR.search(name) and b"\x1b[a" not in bar["postfix"]:
+            # Trainer names neither its training bar nor the shorter one of an evaluation.
+            unnamed.setdefault(int(bar["total"] or 0), count)
+    return unnamed[max(unnamed)] if unnamed else None
+
+
+def _named_step(line: bytes) -> int | None:
+    """The step that a line in lower case names. A global step wins over the step in an epoch."""
+    steps = [
+        each
+        for each in _STEP.finditer(line)
+        if not _BEFORE_NO_STEP.search(before := line[: each.start()])
+        if before.endswith(b" at ") or not NOT_TRAINING.search(before)
+    ]
+    best = min(steps, key=lambda each: each[1] != b"global", default=None)
+    return int(best[2].replace(b",", b"")) if best else None
 
 
 def _by_words(sample: bytes) -> int:
