@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from firstfault.anomalies import find_anomalies, worded
 from firstfault.api.gather import Gathered, read_inputs
 from firstfault.catalogue.loader import load
 from firstfault.catalogue.matcher import Matcher, vocabulary
@@ -84,8 +85,10 @@ def _judge(
         from firstfault.api.advise import with_advice
 
         diagnosis = with_advice(diagnosis, matcher.causes)
+    anomalies = find_anomalies(found.logs, found.observations)
     return replace(
         diagnosis,
+        anomalies=tuple(worded(each, matcher.causes, diagnosis.job.setting) for each in anomalies),
         findings=tuple(_beside(diagnosis, each) for each in mistakes),
         job=replace(diagnosis.job, files=found.files, bytes=found.bytes),
         skipped=(*found.skipped, *found.observations.skipped),

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from firstfault.model.anomalies import ObservedAnomaly
 from firstfault.model.events import Event, Process
 from firstfault.model.report import Evidence, Finding, Frame, Skipped
 
@@ -88,6 +89,7 @@ class Observations:
     # For each line of a dump that stands inside a log: the lines of progress that follow it.
     progress_after: dict[tuple[str, int | None], int] = field(default_factory=dict)
     mistakes: list[Finding] = field(default_factory=list)  # lint's, in files that came along
+    anomalies: list[ObservedAnomaly] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
 
@@ -102,5 +104,6 @@ class Observations:
         self.setting = self.setting or other.setting
         self.progress_after |= other.progress_after
         self.mistakes += other.mistakes
+        self.anomalies += other.anomalies
         self.notes += other.notes
         self.skipped += other.skipped

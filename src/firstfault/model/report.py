@@ -84,6 +84,13 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Anomaly(Finding):
+    """Something that is wrong with a job which may still run, or which exited with status 0."""
+
+    since_step: int | None = None
+
+
+@dataclass(frozen=True)
 class RankGroup:
     """Ranks that ended in the same state."""
 
@@ -172,6 +179,7 @@ class Diagnosis:
     skipped: tuple[Skipped, ...] = ()
     citations: tuple[Citation, ...] = ()
     chain: tuple[ChainLink, ...] = ()  # from the first fault outwards
+    anomalies: tuple[Anomaly, ...] = ()  # they never change the outcome
 
     def to_dict(self) -> dict[str, Any]:
         """The document that `--format json` prints."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from firstfault.model.report import ChainLink, Diagnosis, Evidence, Finding, Findings
+from firstfault.model.report import Anomaly, ChainLink, Diagnosis, Evidence, Finding, Findings
 from firstfault.model.words import name_ranks, ranges
 from firstfault.render import wording
 from firstfault.render.printable import (
@@ -93,6 +93,8 @@ def render_diagnosis(diagnosis: Diagnosis, *, verbose: bool = False, redacted: b
     """The report on a diagnosis. `redacted` says in its footer that names were replaced."""
     report = _MarkdownReport(verbose)
     report.verdict(diagnosis)
+    for anomaly in report.few(diagnosis.anomalies, 1 if diagnosis.cause else 2):
+        report.finding(anomaly)
     report.groups(diagnosis)
     report.chain(diagnosis)
     report.reasoning(diagnosis)
@@ -236,6 +238,8 @@ class _MarkdownReport(MarkdownBuilder):
         severity = wording.severity(finding).capitalize()
         self.heading(f"{severity}: {inline(wording.summary(finding))} ({code(finding.id)})")
         self.paragraph(inline(finding.why))
+        if finding.location and isinstance(finding, Anomaly):
+            self.paragraph(f"In the job's code: {code(wording.frame_text(finding.location))}")
         lines = [line for quote in self.few(finding.evidence, 4) for line in self.quote(quote)]
         if finding.correction:
             lines += ["should read", *(f"> {line}" for line in printable_lines(finding.correction))]

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
-from firstfault.model.report import Diagnosis, Evidence, Finding, Findings, RankGroup
+from firstfault.model.report import Anomaly, Diagnosis, Evidence, Finding, Findings, RankGroup
 from firstfault.model.words import counted, name_ranks
 from firstfault.render import wording
 from firstfault.render.printable import (
@@ -34,7 +35,12 @@ _WORD = re.compile(r" *\S+")
 _WORD_OR_COMMAND = re.compile(r" *(?:`[^`]*`|\S)+")
 ONE_SCREEN = 40  # lines
 _FIRST_QUOTE, _OTHER_QUOTES = 280, 140  # characters
-_SEVERITY_STYLES: dict[str, Style] = {"error": "bad", "warning": "unsure", "note": "label"}
+_SEVERITY_STYLES: dict[str, Style] = {
+    "error": "bad",
+    "warning": "unsure",
+    "anomaly": "unsure",
+    "note": "label",
+}
 
 
 def wrap(text: str, width: int, *, first: int | None = None, prose: bool = True) -> list[str]:
@@ -169,6 +175,13 @@ def render_findings(
     return str(report)
 
 
+def render_anomaly(anomaly: Anomaly, *, width: int = 100, colour: bool = False) -> str:
+    """One anomaly, as a diagnosis's report shows it."""
+    report = _TextReport(width, colour)
+    report.finding(anomaly)
+    return str(report)
+
+
 class _TextReport(TextBuilder):
     """The sections of a report. Each shows its best few items, unless `verbose`."""
 
@@ -181,11 +194,13 @@ class _TextReport(TextBuilder):
     def diagnosis(self, diagnosis: Diagnosis) -> str:
         for section in (
             self.verdict,
+            *[self.anomalies] * (diagnosis.cause is None),
             self.groups,
             self.chain,
             self.timeline,
             self.reasoning,
             self.advice,
+            *[self.anomalies] * (diagnosis.cause is not None),
             self.lint,
             self.footer,
         ):
@@ -336,6 +351,11 @@ class _TextReport(TextBuilder):
         steps = self.few([row for row in rows if row[0] == "next"], self.most_steps)
         self.fields([row for row in rows if row[0] != "next" or row in steps])
 
+    def anomalies(self, diagnosis: Diagnosis) -> None:
+        for anomaly in diagnosis.anomalies:
+            self.finding(anomaly)
+            self.gap()
+
     def lint(self, diagnosis: Diagnosis) -> None:
         if diagnosis.findings:
             self.paragraph(wording.ALSO_FOUND, "label")
@@ -355,7 +375,9 @@ class _TextReport(TextBuilder):
         if finding.why:
             self.paragraph(finding.why, indent=2)
         self.quotes(self.few(finding.evidence, 4), 4)
-        if finding.location and not finding.evidence:
+        if finding.location and isinstance(finding, Anomaly):
+            self.field("in your code:", wording.frame_text(finding.location), indent=2)
+        elif finding.location and not finding.evidence:
             self.paragraph(wording.frame_text(finding.location), "faint", indent=4)
         if finding.correction:
             self.paragraph("should read:", "label", indent=2)
@@ -389,6 +411,12 @@ class _TightReport(_TextReport):
     most_stacks = 1
     most_reasons = 1
     most_steps = 2
+
+    def anomalies(self, diagnosis: Diagnosis) -> None:
+        whole = 0 if diagnosis.cause else 1
+        super().anomalies(replace(diagnosis, anomalies=diagnosis.anomalies[:whole]))
+        self.fields([("also", wording.mention(each)) for each in diagnosis.anomalies[whole:]])
+        self.shortened |= len(diagnosis.anomalies) > whole
 
     def lint(self, diagnosis: Diagnosis) -> None:
         findings = self.few(wording.by_severity(diagnosis.findings), 2)

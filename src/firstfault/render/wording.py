@@ -10,6 +10,7 @@ from firstfault.model.frames import innermost_user_frame, is_user_code
 from firstfault.model.problem import SEVERITIES
 from firstfault.model.report import (
     WORKAROUND,
+    Anomaly,
     Attempt,
     ChainLink,
     Diagnosis,
@@ -45,6 +46,12 @@ class Headline(NamedTuple):
 def headline(diagnosis: Diagnosis) -> Headline:
     cause = diagnosis.cause
     if diagnosis.outcome == "no-failure":
+        if count := len(diagnosis.anomalies):
+            shown = "an anomaly" if count == 1 else f"{count} anomalies"
+            if diagnosis.ended:
+                return Headline("no failure", f"the job ended, but with {shown}", "unsure")
+            text = f"the input stops before the job's end, with no failure but {shown}"
+            return Headline("no verdict", text, "unsure")
         if diagnosis.ended:
             return Headline("no failure", "the job ended, and the input shows no fault", "good")
         text = "the input stops before the job's end, with no failure up to there"
@@ -320,7 +327,7 @@ def tally(report: Findings) -> str:
 
 
 def severity(finding: Finding) -> str:
-    return finding.severity or "note"
+    return "anomaly" if isinstance(finding, Anomaly) else finding.severity or "note"
 
 
 def by_severity(findings: Iterable[Finding]) -> list[Finding]:

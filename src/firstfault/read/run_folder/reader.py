@@ -15,6 +15,7 @@ from firstfault.probe.system.files import RAS_REPORT, names_in, read_json
 from firstfault.read.run_folder import hardware, layout, notes
 from firstfault.read.run_folder.attempt import AttemptState, load_attempt
 from firstfault.read.run_folder.exits import ExitOrder
+from firstfault.read.run_folder.trends import trends
 from firstfault.read.run_folder.waits import ended_in_a_wait, observe_standstill, observe_waits
 
 _MOST_WRAPPERS_READ = 32
@@ -90,6 +91,7 @@ def observe(state: AttemptState) -> Observations:
             stood = f"{watch.stalled_for:.0f} s"
             found.notes.append(f"The job had made no progress for {stood} when it was stopped.")
         found.notes += filter(None, [notes.silent_nodes(state), notes.still_working(state)])
+    found.add(trends(state))
     found.notes += hardware.notes(state)
     found.notes += filter(None, [notes.missing_ranks(state), notes.straggler(state)])
     return found

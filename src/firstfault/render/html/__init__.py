@@ -61,6 +61,7 @@ def _sections(diagnosis: Diagnosis) -> Markup:
     return join(
         _verdict(diagnosis),
         section("What to do", definitions(wording.advice(diagnosis))),
+        section("Anomalies", map(_finding, diagnosis.anomalies)),
         section("Hosts and ranks", ranks.draw()),
         section(
             wording.groups_heading(diagnosis).capitalize(),
