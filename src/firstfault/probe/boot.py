@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 
@@ -32,8 +33,25 @@ def install(archive: str) -> None:
             _on_torch_import(archive)
         elif environment.names_a_rank() and not environment.is_inherited():
             _start_early(archive)
+        elif not environment.is_inherited():
+            atexit.register(_record_early_failure, archive, sys.path.copy())
     except Exception:
         pass
+
+
+def _record_early_failure(archive: str, path: list[str]) -> None:
+    """Record what a script ran on that failed before it imported torch, and so has no probe."""
+    if _started or not isinstance(getattr(sys, "last_value", None), Exception):
+        return
+    own, sys.path = sys.path, path  # the script's files must not pass for Python's modules
+    try:
+        from .monitor.provenance import record_early_failure
+
+        record_early_failure(archive, own)
+    except Exception:
+        pass
+    finally:
+        sys.path = own
 
 
 def _start_early(archive: str) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 from . import environment, stacks
 from .connection import STACK_SIGNAL, FaultPipe, MonitorConnection
 from .observer import Observer
+from .provenance import ProcessFacts
 
 _HEARTBEAT = 0.5
 _SAVE_TIMEOUT = 2.0  # for the last report: a scheduler kills the monitor with the rank
@@ -40,6 +41,7 @@ class Probe:
         self.wake_up.acquire()
         self.is_finished = False
         self._garbage = GarbageGuard()
+        self._facts = ProcessFacts()
 
     def start(self) -> None:
         """Claim the process's rank, and send the first report from the calling thread."""
@@ -90,6 +92,7 @@ class Probe:
         state = self.observer.state
         if not state["role"]:
             return
+        self._facts.add_to(state)
         if self.connection is None:
             self.connection = MonitorConnection(self.archive, self.launch["token"])
         urgent = last or ("error" in state and not self.error_sent)

@@ -208,7 +208,8 @@ def _prepare_attempt(folder: Path) -> None:
     # The job runs the code that it finds here.
     if os.geteuid() != 0 and folder.stat().st_uid not in (0, os.geteuid()):
         raise OSError(errno.EPERM, "it belongs to another user")
-    for name in (files.NODES, files.ALERTS, layout.LOGS, layout.EXITS, layout.CLAIMS):
+    of_monitors = files.NODES, files.ALERTS, files.PROVENANCE
+    for name in (*of_monitors, layout.LOGS, layout.EXITS, layout.CLAIMS):
         (folder / name).mkdir(0o700, exist_ok=True)
 
 

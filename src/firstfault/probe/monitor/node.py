@@ -14,6 +14,7 @@ from ..system import processes
 from ..system.files import ALERTS, NODES, file_name, read_json, write_json, write_private
 from .hardware import GpuPoller, GpuUser, RdmaPoller
 from .process import MonitoredProcess
+from .provenance import ProvenanceWriter
 
 _MOST_ENDED, _MOST_OOM_KILLS = 512, 16
 _SHORTEST_PERIOD = 0.2
@@ -181,6 +182,7 @@ class NodeFile:
         self._written = float("-inf")
         self._written_summary: object = None
         self._skew = 0.0
+        self._provenance = ProvenanceWriter(folder)
         earlier = read_json(self.path) or {}
         self._keeps_earlier_ranks = bool(earlier.get("ranks") or earlier.get("launchers"))
 
@@ -189,6 +191,7 @@ class NodeFile:
         age = time.monotonic() - self._written
         if not (urgent or closing or age >= _SHORTEST_PERIOD):
             return
+        self._provenance.update(self.node, urgent=urgent or closing)
         summary = self._summary()
         if not (urgent or closing or summary != self._written_summary or age >= self._period()):
             return
@@ -230,6 +233,7 @@ class NodeFile:
     def _write(self, closing: bool) -> None:
         self._beat += 1
         head = {"host": self.host, "beat": self._beat, "interval": self.interval, "closed": closing}
+        head["provenance"] = self._provenance.saved
         before = time.time()
         write_json(self.path, {**head, "skew": self._skew, **self.node.document()})
         # The file system's clock is the one that all nodes have in common.

@@ -12,6 +12,8 @@ from typing import Any
 LAUNCH = "launch.json"
 NODES = "nodes"
 ALERTS = "alerts"
+PROVENANCE = "provenance"
+EARLY = "early-"  # begins the name of the record of a process that failed before it had a probe
 COLLECT = "collect.json"
 STOP = "stop.json"
 RAS_REQUEST = "nccl-ras.json"
