@@ -6,6 +6,7 @@ from pathlib import Path
 
 import firstfault
 from firstfault.cli import app, run
+from firstfault.model.statuses import ACTION_STATUSES
 
 SOURCE = Path(firstfault.__file__).parent
 PAGE = (Path(__file__).parents[1] / "docs/reference.md").read_text(encoding="utf-8")
@@ -68,5 +69,5 @@ def test_the_statuses_that_are_listed_are_those_of_the_code():
     listed = set(map(int, re.findall(r"\d+", first_cells(STATUSES))))
     wrapper = ast.parse((SOURCE / "run/wrapper.py").read_text(encoding="utf-8"))
     numbers = {node.value for node in ast.walk(wrapper) if isinstance(node, ast.Constant)}
-    of_run = {run.CHECK_FAILED, *numbers.intersection(range(100, 128))}
+    of_run = {run.CHECK_FAILED, *ACTION_STATUSES.values(), *numbers.intersection(range(100, 128))}
     assert listed == {0, 1, app.USAGE_ERROR, app.INTERRUPTED, app.BROKEN_PIPE, *of_run}

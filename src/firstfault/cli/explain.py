@@ -9,10 +9,17 @@ from pathlib import Path
 
 import click
 
-from firstfault.cli.options import ANY_PATH, causes_option, protect_inputs, report_options
+from firstfault.cli.options import (
+    ANY_PATH,
+    causes_option,
+    exit_by_action_option,
+    protect_inputs,
+    report_options,
+)
 from firstfault.cli.output import Destination, emit, progress_bar, warn
 from firstfault.model.errors import InputError
 from firstfault.model.observations import Observations
+from firstfault.model.statuses import ACTION_STATUSES, action_of
 from firstfault.read.cores import usable_cores
 
 _MOST_WARNINGS = 5
@@ -31,6 +38,7 @@ _USUAL_JOBS = 4  # login nodes are shared
 @click.option("--job", metavar="ID", help="Find this Slurm job's logs and state.")
 @click.option("--live", is_flag=True, help="Look at a running job; PATH is then an optional PID.")
 @click.option("--exit-code", is_flag=True, help="Exit with 1 when the job failed or is stalled.")
+@exit_by_action_option
 @click.option(
     "--jobs",
     type=click.IntRange(1),
@@ -45,6 +53,7 @@ def command(
     job: str | None,
     live: bool,
     exit_code: bool,
+    exit_by_action: bool,
     jobs: int | None,
     causes: tuple[Path, ...],
 ) -> int:
@@ -87,7 +96,9 @@ def command(
     if len(skipped) > _MOST_WARNINGS:
         warn(f"skipped {len(skipped) - _MOST_WARNINGS} more; --verbose lists them")
     emit(diagnosis, to)
-    return int(exit_code and diagnosis.outcome != "no-failure")
+    if diagnosis.outcome == "no-failure":
+        return 0
+    return ACTION_STATUSES[action_of(diagnosis)] if exit_by_action else int(exit_code)
 
 
 def _inputs(paths: list[str], job: str | None, live: bool) -> tuple[list[str], Observations | None]:

@@ -14,6 +14,7 @@ import click
 
 from firstfault.cli.output import Destination, check_writable
 from firstfault.model.errors import InputError
+from firstfault.model.statuses import ACTION_STATUSES
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -147,6 +148,13 @@ def complete_launch(
 
 _no_redact_option = click.option(
     "--no-redact", is_flag=True, help="Keep user names and addresses in Markdown and HTML."
+)
+exit_by_action_option = click.option(
+    "--exit-by-action",
+    is_flag=True,
+    help="For a failed job, exit with "
+    + ", ".join(f"{status} ({action})" for action, status in ACTION_STATUSES.items())
+    + ".",
 )
 causes_option = click.option(
     "--causes",

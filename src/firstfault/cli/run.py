@@ -11,9 +11,10 @@ from pathlib import Path
 
 import click
 
-from firstfault.cli.options import ANY_PATH, causes_option, complete_launch
+from firstfault.cli.options import ANY_PATH, causes_option, complete_launch, exit_by_action_option
 from firstfault.cli.output import look, warn
 from firstfault.model.errors import InputError
+from firstfault.model.report import Finding
 
 CHECK_FAILED = 125
 _LEAST_SECONDS = 1.0
@@ -60,6 +61,26 @@ _MOST_WARNINGS = 5
     help="Run this shell line at a stall, with the diagnosis as JSON on its input.",
 )
 @click.option(
+    "--on-failure",
+    metavar="CMD",
+    help="Run this shell line once if the job fails for good, with the same input.",
+)
+@click.option(
+    "--on-failure-timeout",
+    type=float,
+    default=30.0,
+    metavar="S",
+    help="End the --on-failure command after S seconds (default: 30).",
+)
+@click.option(
+    "--termination-message",
+    type=ANY_PATH,
+    metavar="FILE",
+    help="Write the verdict here in at most 4,096 bytes, as for /dev/termination-log.",
+)
+@exit_by_action_option
+@click.option("--group", metavar="GROUP", help="Let this Unix group read the run folder.")
+@click.option(
     "--restarts",
     type=click.IntRange(min=0),
     default=0,
@@ -75,6 +96,11 @@ def command(
     kill_after: float | None,
     kill_idle: bool,
     on_stall: str | None,
+    on_failure: str | None,
+    on_failure_timeout: float,
+    termination_message: Path | None,
+    exit_by_action: bool,
+    group: str | None,
     restarts: int,
     check: bool,
     causes: tuple[Path, ...],
@@ -88,35 +114,52 @@ def command(
         raise InputError("give the command to run, as in `firstfault run -- torchrun train.py`")
     if os.name != "posix":
         raise InputError("`run` needs Linux; `explain` reads its folder on any system")
-    for flag, seconds in (("--stall", stall), ("--kill-after", kill_after)):
+    times = {"stall": stall, "kill-after": kill_after, "on-failure-timeout": on_failure_timeout}
+    for flag, seconds in times.items():
         if seconds is not None and not (math.isfinite(seconds) and seconds >= _LEAST_SECONDS):
-            raise InputError(f"{flag} must be a number of seconds, at least {_LEAST_SECONDS:g}")
+            raise InputError(f"--{flag} must be a number of seconds, at least {_LEAST_SECONDS:g}")
     if kill_idle and kill_after is None:
         raise InputError("--kill-idle needs --kill-after, which says how long the job may be idle")
     if causes:
         from firstfault.catalogue.loader import load
 
         load(causes)  # a mistake in them is to show now, and not when the job has failed
-    if check and not _passes_check(words):
-        return CHECK_FAILED
     warnings: list[str] = []
     if not check:
         with contextlib.suppress(Exception):  # whatever goes wrong with advice, the job starts
             warnings += _mistakes(words, causes)
 
     from firstfault.run.options import RunOptions
-    from firstfault.run.wrapper import run
+    from firstfault.run.wrapper import refuse, run
 
     options = RunOptions(
         stall=min(stall, kill_after or stall),
         kill_after=kill_after,
         kill_idle=kill_idle,
         on_stall=on_stall,
+        on_failure=on_failure,
+        on_failure_timeout=on_failure_timeout,
+        termination_message=str(termination_message) if termination_message else None,
+        exit_by_action=exit_by_action,
+        group=_group_id(group) if group else None,
         restarts=restarts,
         causes=tuple(map(str, causes)),
         **look(None, sys.stderr or sys.stdout),
     )
+    if check and (error := _error_of_check(words)):
+        return refuse(words, options, error, CHECK_FAILED)
     return run(words, folder, options, warnings)
+
+
+def _group_id(name: str) -> int | None:
+    """The group's id, or None with a warning: a node's view of groups must not cost the job."""
+    from firstfault.run.sharing import group_id
+
+    try:
+        return group_id(name)
+    except ValueError as error:
+        warn(f"--group: {error}; the run folder stays private")
+        return None
 
 
 def _mistakes(words: tuple[str, ...], causes: tuple[Path, ...]) -> Iterator[str]:
@@ -135,7 +178,8 @@ def _mistakes(words: tuple[str, ...], causes: tuple[Path, ...]) -> Iterator[str]
         yield f"{len(mistakes) - _MOST_WARNINGS} more: `firstfault lint -- COMMAND` lists them"
 
 
-def _passes_check(words: tuple[str, ...]) -> bool:
+def _error_of_check(words: tuple[str, ...]) -> Finding | None:
+    """Check the nodes, print the report, and return its first error."""
     from firstfault.cli.check import examine
     from firstfault.render.text import render_findings
 
@@ -143,4 +187,4 @@ def _passes_check(words: tuple[str, ...]) -> bool:
     print(render_findings(findings, **look(None, sys.stderr)), end="", file=sys.stderr, flush=True)
     if findings.has_error:
         warn("the check failed, so the job was not started")
-    return not findings.has_error
+    return next((each for each in findings.findings if each.severity == "error"), None)

@@ -1,4 +1,4 @@
-"""The wrapper's helper processes, the relay and the watcher, and the pipes that control them.
+"""The wrapper's helper processes, such as the relay and the watcher, and their control pipes.
 
 Messages are lines of JSON. `HelperProcess` is the wrapper's end; `send`, `say` and `warn` are for
 use inside a helper.

@@ -21,6 +21,7 @@ from firstfault.probe.environment import CLAIM, JOB, scheduler_job
 from firstfault.probe.system import files, py_spy
 from firstfault.probe.system.files import LAUNCH, names_in, read_json, write_json, write_private
 from firstfault.read.run_folder import layout
+from firstfault.run import sharing
 from firstfault.run.options import JobName, RunOptions, WrapperIdentity
 
 LONGEST_LEADER_SILENCE = 30.0  # after which another watcher takes over
@@ -42,7 +43,7 @@ class AttemptFolder:
     def claim(self, name: str) -> bool:
         """Return True to the first caller only. `mkdir` is atomic on network file systems too."""
         try:
-            (self.path / layout.CLAIMS / name).mkdir(0o700)
+            files.make_folder(self.path / layout.CLAIMS / name)
         except FileExistsError:
             return False
         except OSError:
@@ -103,6 +104,7 @@ def enter_first(given: Path | None, job: JobName, options: RunOptions) -> Wrappe
         with contextlib.suppress(FileExistsError):
             layout.DEFAULT_PARENT.mkdir()
             write_private(layout.DEFAULT_PARENT / ".gitignore", b"*\n")
+            sharing.open_folders([layout.DEFAULT_PARENT], options.group)
     # Only a folder that was asked for, or is named after a scheduler's job, serves a later launch.
     reused = given or (layout.DEFAULT_PARENT / job.name if job.shared and job.key else None)
     wrapper = files.file_name(socket.gethostname(), os.getpid())
@@ -130,16 +132,16 @@ def enter_next(previous: WrapperIdentity, job: JobName, options: RunOptions) -> 
     return previous._replace(attempt=number, earlier=(*previous.earlier, previous.attempt))
 
 
-def move_out(identity: WrapperIdentity, name: str) -> WrapperIdentity:
+def move_out(identity: WrapperIdentity, name: str, group: int | None) -> WrapperIdentity:
     """Copy this wrapper's output into a run folder of its own. Raises OSError."""
     shared, root = (
         layout.attempt_folder(Path(identity.root), identity.attempt),
         Path(identity.root, name),
     )
-    _prepare_root(root)
+    _prepare_root(root, group)
     number = max(layout.attempt_numbers(names_in(root)), default=0) + 1
     folder = layout.attempt_folder(root, number)
-    _prepare_attempt(folder)
+    _prepare_attempt(folder, group)
     for part in layout.log_parts(names_in(shared / layout.LOGS))[identity.wrapper]:
         log = Path(layout.LOGS, layout.log_name(identity.wrapper, part))
         shutil.copy(shared / log, folder / log)
@@ -161,9 +163,9 @@ def _identity(root: Path, attempt: int, job: JobName, wrapper: str) -> WrapperId
 
 def _enter(root: Path, number: int, job: JobName, options: RunOptions, wrapper: str) -> bool:
     """Open the attempt or join it. Returns False if another job has it."""
-    _prepare_root(root)
+    _prepare_root(root, options.group)
     folder = layout.attempt_folder(root, number)
-    _prepare_attempt(folder)
+    _prepare_attempt(folder, options.group)
     launch = _launch(job, options)
     if LAUNCH not in names_in(folder):
         _write_once(folder / LAUNCH, json.dumps(launch).encode() + b"\n")
@@ -172,7 +174,9 @@ def _enter(root: Path, number: int, job: JobName, options: RunOptions, wrapper: 
         return False
     if job.place:
         try:
-            (folder / layout.CLAIMS / f"place-{job.place}-{layout.host_of(wrapper)}").mkdir(0o700)
+            files.make_folder(
+                folder / layout.CLAIMS / f"place-{job.place}-{layout.host_of(wrapper)}"
+            )
         except FileExistsError:
             return False
     write_private(folder / layout.LOGS / layout.log_name(wrapper, 0), b"")
@@ -203,21 +207,25 @@ def _launch(job: JobName, options: RunOptions) -> dict[str, object]:
     }
 
 
-def _prepare_attempt(folder: Path) -> None:
+def _prepare_attempt(folder: Path, group: int | None) -> None:
     folder.mkdir(0o700, exist_ok=True)
     # The job runs the code that it finds here.
     if os.geteuid() != 0 and folder.stat().st_uid not in (0, os.geteuid()):
         raise OSError(errno.EPERM, "it belongs to another user")
+    if group is not None:
+        sharing.open_attempt(folder, group)
     of_monitors = files.NODES, files.ALERTS, files.PROVENANCE
     for name in (*of_monitors, layout.LOGS, layout.EXITS, layout.CLAIMS):
-        (folder / name).mkdir(0o700, exist_ok=True)
+        files.make_folder(folder / name, exist_ok=True)
 
 
-def _prepare_root(root: Path) -> None:
-    """Create the run folder. One that exists keeps its mode, since all that we add is private."""
+def _prepare_root(root: Path, group: int | None) -> None:
+    """Create the run folder. One that exists is never closed, since what we add is private."""
     if os.pathsep in str(root.absolute()):
         raise OSError(errno.EINVAL, f"PYTHONPATH cannot hold a path with {os.pathsep!r}")
+    missing = [parent for parent in root.parents if not parent.exists()]
     root.mkdir(0o700, parents=True, exist_ok=True)
+    sharing.open_folders(missing, group)
     if layout.MARKER not in names_in(root):
         write_json(root / layout.MARKER, {"format": layout.FORMAT})
     elif (read_json(root / layout.MARKER) or {}).get("format", layout.FORMAT) != layout.FORMAT:

@@ -57,6 +57,7 @@ def name_job(command: Sequence[str], environment: Mapping[str, str]) -> JobName:
         marks=_marks(launch, None if peers == "declared" else step),
         place=_place(launch, variables, peers),
         task=task,
+        is_first=not launch.node_rank and all(variables.get(name, "0") == "0" for name in _PLACES),
     )
 
 

@@ -16,10 +16,20 @@ class RunOptions(NamedTuple):
     kill_after: float | None = None
     kill_idle: bool = False
     on_stall: str | None = None
+    on_failure: str | None = None
+    on_failure_timeout: float = 30.0
+    termination_message: str | None = None  # the file's path
+    exit_by_action: bool = False
+    group: int | None = None  # the id of the group that may read the run folder
     restarts: int = 0
     causes: tuple[str, ...] = ()
     width: int = 100
     colour: bool = False
+
+    @property
+    def hands_over(self) -> bool:
+        """Whether a hook or a scheduler is to get the verdict."""
+        return bool(self.on_failure or self.termination_message or self.exit_by_action)
 
 
 class JobName(NamedTuple):
@@ -33,6 +43,7 @@ class JobName(NamedTuple):
     marks: Mapping[str, str] = {}  # where two wrappers have one of these and differ, so do the jobs
     place: str | None = None  # two wrappers of one job on one host never have the same
     task: str | None = None  # its name among the tasks of srun or mpirun
+    is_first: bool = True  # no task number, rank or node rank says that it is a later wrapper
 
 
 class WrapperIdentity(NamedTuple):

@@ -33,6 +33,18 @@ def _find_prctl() -> Callable[..., int] | None:
     return prctl
 
 
+def adopt_orphans() -> None:
+    """Become the parent of each descendant whose own parent ends, so that it can still be found."""
+    if prctl := _find_prctl():
+        prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def kill_descendants(pid: int) -> None:
+    for each in processes.descendants([pid]):
+        with contextlib.suppress(OSError):
+            os.kill(each, signal.SIGKILL)
+
+
 class Supervisor:
     """Starts and reaps the wrapper's children, and gives the job each signal exactly once.
 
@@ -58,8 +70,7 @@ class Supervisor:
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup: the job inherits that
                 signal.signal(number, lambda *_: None)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        if self._prctl:  # orphaned ranks become our children, so that we can still find them
-            self._prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        adopt_orphans()  # such as ranks that outlive their launcher
 
     def spawn(self, command: Sequence[str], **options: Any) -> ChildProcess:
         child: ChildProcess = subprocess.Popen(command, **options)

@@ -18,15 +18,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from firstfault.model.report import Diagnosis, Finding
 from firstfault.probe.system import processes
 from firstfault.read.run_folder import layout
 from firstfault.render.printable import printable
-from firstfault.run import folder
+from firstfault.run import folder, sharing
 from firstfault.run.control_pipe import HelperProcess
 from firstfault.run.naming import name_job
 from firstfault.run.options import JobName, RunOptions, WrapperIdentity
 from firstfault.run.relay.streams import Console, open_terminal
-from firstfault.run.supervisor import ChildProcess, Supervisor
+from firstfault.run.supervisor import ChildProcess, Supervisor, kill_descendants
+from firstfault.run.termination import write_in_place
 
 _LAST_OUTPUT, _LAST_OUTPUT_OF_FAILURE = 0.5, 3.0  # for what the command's children still print
 _SAVE_TIMEOUT = 10.0
@@ -46,12 +48,20 @@ def run(
     return wrapper.run(root)
 
 
+def refuse(command: Sequence[str], options: RunOptions, cause: Finding, status: int) -> int:
+    """Hand over the reason why the command is not started, and return the exit status."""
+    _fill_standard_streams()
+    return _Wrapper(command, options).refuse(cause, status)
+
+
 class _Wrapper:
     identity: WrapperIdentity  # set once a run folder has been entered
+    supervisor: Supervisor  # set once there are processes to start
 
     def __init__(self, command: Sequence[str], options: RunOptions) -> None:
         self.command, self.options = list(command), options
         self.say: Callable[[str], None] = Console().say
+        self._has_failed = self._was_told_to_stop = False  # in the latest attempt
 
     def warn(self, message: str) -> None:
         self.say(f"firstfault: {printable(message)}")
@@ -60,23 +70,39 @@ class _Wrapper:
         program = self.command[0]
         if shutil.which(program) is None:
             exists = os.sep in program and os.path.exists(program)  # noqa: PTH110
-            self.warn(f"{program}: {'not executable' if exists else 'command not found'}")
-            return _NOT_EXECUTABLE if exists else _NOT_FOUND
+            problem = f"{program}: {'not executable' if exists else 'command not found'}"
+            self.warn(problem)
+            cause = Finding("program-not-found", "environment", problem, "confirmed", action="fix")
+            return self.refuse(cause, _NOT_EXECUTABLE if exists else _NOT_FOUND)
         job = name_job(self.command, os.environ)
         if not self._enter_folder(root, job):
             for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them
                 signal.signal(number, signal.SIG_DFL)
             os.execvp(program, self.command)
+        self._check_sharing()
         self.supervisor = Supervisor()
         while True:
             status, again = self._attempt()
             if not again:
-                return status
+                break
             try:
                 self.identity = folder.enter_next(self.identity, job, self.options)
             except OSError as error:
                 self.warn(f"not restarting: cannot use {self.identity.root}: {error.strerror}")
-                return status
+                break
+        if self.options.hands_over and (status or self._has_failed):
+            return self._hand_over(status, identity=self.identity)
+        self._write_termination_message("no failure: the command exited with status 0\n")
+        return status
+
+    def refuse(self, cause: Finding, status: int) -> int:
+        if not self.options.hands_over:
+            return status
+        self.supervisor = Supervisor()
+        # No run folder has been entered, in which the wrappers could choose one to run the hook.
+        is_first = name_job(self.command, os.environ).is_first
+        refusal = Diagnosis("failed", True, cause).to_dict()
+        return self._hand_over(status, refusal=refusal, is_first=is_first)
 
     def _enter_folder(self, root: Path | None, job: JobName) -> bool:
         """Enter `root` or the default folder, or else a temporary one. False if none works."""
@@ -97,6 +123,13 @@ class _Wrapper:
         self.warn(f"{problem}; using {self.identity.root}, which other nodes do not see")
         return True
 
+    def _check_sharing(self) -> None:
+        """Say, once for the job, if the group of --group cannot get at the run folder."""
+        attempt, group = folder.AttemptFolder(self.identity, self.options), self.options.group
+        closed = None if group is None else sharing.obstacle(attempt.path, group)
+        if closed and attempt.claim("closed-to-group"):
+            self.warn(f"--group: the mode of {closed} keeps the group out of the run folder")
+
     def _attempt(self) -> tuple[int, bool]:
         """Run the command once. Returns its status, and whether to start it again."""
         supervisor, identity = self.supervisor, self.identity
@@ -114,7 +147,7 @@ class _Wrapper:
             output.close_job_streams()
         supervisor.on_resize = lambda: output.relay.send(resize=True)
         stopped_for = self._wait_for_job(job, output)
-        warnings = supervisor.warnings.copy()
+        warnings, self._was_told_to_stop = supervisor.warnings.copy(), bool(supervisor.stops)
         status = 128 - job.returncode if job.returncode < 0 else job.returncode
         self._drain(output, failed=status != 0)
         if status == 0 and output.relay.received.get("lost"):
@@ -124,6 +157,7 @@ class _Wrapper:
         if again or (received.get("stop") and not stopped_for):
             self._end_job()  # ranks that outlived their launcher would hold the GPUs and the port
         output.relay.close()
+        self.say, self._has_failed = Console().say, bool(received.get("failed"))
         # A warning that found no job to take it would be lost on the next attempt.
         is_signalled = supervisor.stops or supervisor.warnings != warnings
         killed = layout.STALL in (stopped_for, received.get("stop"))
@@ -172,13 +206,38 @@ class _Wrapper:
         """Have a new watcher conclude the attempt, and return its messages."""
         number = next(iter(signals), None)
         watcher = self._start_watcher("conclude", pid=pid, status=status, signal=number)
-        self._wait_unless_signalled(
-            lambda: watcher.done or time.monotonic() - watcher.last_heard > _WATCHER_TIMEOUT
-        )
+        self._wait_for_helper(watcher)
         watcher.kill()
         if status and not watcher.received.get("finished"):
             self.warn(f"no diagnosis was reached; try `firstfault explain {self.identity.root}`")
         return watcher.received
+
+    def _hand_over(self, status: int, **details: object) -> int:
+        """Have a helper hand over the verdict on a failed job, and return our exit status."""
+        helper = self._start_helper("handover", status=status, **details)
+        self._wait_for_helper(helper)
+        if helper.child and not helper.done:
+            kill_descendants(helper.child.pid)  # the --on-failure command
+        helper.kill()
+        if "termination_message" not in helper.received:
+            self._write_termination_message(f"failed: the command exited with status {status}\n")
+        # Whoever sent the signal is to see that it worked.
+        if self.options.exit_by_action and status and not self._was_told_to_stop:
+            return int(helper.received.get("action_status", status))
+        return status
+
+    def _write_termination_message(self, text: str) -> None:
+        path = self.options.termination_message
+        try:
+            if path:
+                write_in_place(path, text)
+        except OSError as error:
+            self.warn(f"cannot write the termination message to {path}: {error.strerror}")
+
+    def _wait_for_helper(self, helper: HelperProcess) -> None:
+        self._wait_unless_signalled(
+            lambda: helper.done or time.monotonic() - helper.last_heard > _WATCHER_TIMEOUT
+        )
 
     def _wait_unless_signalled(self, condition: Callable[[], bool]) -> None:
         """Wait for the condition. Ctrl-C ends the wait at once, and another signal soon."""
@@ -190,13 +249,17 @@ class _Wrapper:
 
     def _start_watcher(self, task: str, **details: object) -> HelperProcess:
         """Start a watcher process for the task "watch" or "conclude"."""
+        return self._start_helper("watcher.main", task=task, identity=self.identity, **details)
 
+    def _start_helper(self, module: str, **config: object) -> HelperProcess:
         def on_message(message: dict[str, Any]) -> None:
             if "say" in message:
                 self.say(message["say"])
+            if "termination_message" in message:
+                self._write_termination_message(message["termination_message"])
 
-        config = {"task": task, "identity": self.identity, "options": self.options._asdict()}
-        return HelperProcess(self.supervisor, "watcher.main", config | details, on_message)
+        config["options"] = self.options._asdict()
+        return HelperProcess(self.supervisor, module, config, on_message)
 
 
 class _JobOutput:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Iterable, Sequence
 
 from ..provenance import ProcessFacts, options_in
 from ..system import processes
-from ..system.files import EARLY, PROVENANCE, file_name, write_json
+from ..system.files import EARLY, PROVENANCE, file_name, make_folder, write_json
 
 if TYPE_CHECKING:
     from .node import MonitoredNode
@@ -140,7 +140,7 @@ class ProvenanceWriter(threading.Thread):
         git = ["git", "-C", os.path.dirname(script), "-c", "core.fsmonitor=false"]
         try:
             claim = "git-" + _digest(os.fsencode(script))
-            (self.folder / "claims" / claim).mkdir(0o700)
+            make_folder(self.folder / "claims" / claim)
             commit, edits = (
                 subprocess.run(
                     [*git, *words], capture_output=True, check=True, timeout=_GIT_TIMEOUT

@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import re
+import stat
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,9 @@ STOP = "stop.json"
 RAS_REQUEST = "nccl-ras.json"
 RAS_REPORT = "nccl-ras.txt"
 COLLECTING_TIME = 2.0  # seconds that a monitor may take to answer COLLECT
+ATTEMPT = re.compile(r"attempt-([1-9]\d{0,8})")
+DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{8}")  # a file that is being written, around its final name
+SHARED_FOLDER, _SHARED_FILE = stat.S_ISGID | 0o750, 0o640
 
 
 def file_name(host: str, tag: int) -> str:
@@ -26,8 +30,29 @@ def file_name(host: str, tag: int) -> str:
     return re.sub(r"[^\w.-]", "_", host) + f".{tag}"
 
 
-def write_private(path: Path, data: bytes) -> None:
-    """Replace `path` in one step, readable by the folder's owner alone."""
+def share(path: Path, attempt: Path | None = None) -> None:
+    """Let a group read a new file or folder, if `run --group` has opened the attempt to one.
+
+    The attempt is by default the one whose folder, or a subfolder of it, holds the path.
+    """
+    near = (each for each in (path.parent, path.parent.parent) if ATTEMPT.fullmatch(each.name))
+    attempt = attempt or next(near, None)
+    with contextlib.suppress(OSError):
+        is_open = attempt and (opened := attempt.stat()).st_mode & 0o777 == SHARED_FOLDER & 0o777
+        if is_open and not stat.S_ISLNK((own := path.lstat()).st_mode):
+            if own.st_gid != opened.st_gid:
+                os.chown(path, -1, opened.st_gid)
+            path.chmod(SHARED_FOLDER if stat.S_ISDIR(own.st_mode) else _SHARED_FILE)
+
+
+def make_folder(folder: Path, *, exist_ok: bool = False) -> None:
+    """Create a folder inside an attempt, as private as the attempt is."""
+    folder.mkdir(0o700, exist_ok=exist_ok)
+    share(folder)
+
+
+def write_private(path: Path, data: bytes, attempt: Path | None = None) -> None:
+    """Replace `path` in one step, readable only by the folder's owner and as `share` allows."""
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
@@ -35,6 +60,7 @@ def write_private(path: Path, data: bytes) -> None:
             if os.geteuid() == 0:  # root in a container, writing for a user outside it
                 with contextlib.suppress(OSError):
                     os.fchown(file.fileno(), path.parent.stat().st_uid, -1)
+        share(partial, attempt)
         partial.replace(path)
     except OSError:
         with contextlib.suppress(OSError):

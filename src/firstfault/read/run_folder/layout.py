@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from firstfault.model.errors import InputError
+from firstfault.probe.system.files import ATTEMPT, DRAFT
 
 FORMAT = 1
 DEFAULT_PARENT = Path("firstfault-runs")
@@ -35,6 +36,16 @@ def is_run_folder(path: Path) -> bool:
         return (path / MARKER).is_file()
     except OSError:
         return False
+
+
+def final_name(name: str) -> str:
+    """The name that a file will have once it is written."""
+    return draft[1] if (draft := DRAFT.fullmatch(name)) else name
+
+
+def is_own_in_root(name: str) -> bool:
+    """Whether `run` makes a file or an attempt of this name at the top of a run folder."""
+    return final_name(name) in (MARKER, DIAGNOSIS) or bool(ATTEMPT.fullmatch(name))
 
 
 def run_folders_in(path: Path) -> list[Path]:
@@ -66,7 +77,7 @@ def attempt_folder(root: Path, number: int) -> Path:
 
 def attempt_numbers(names: list[str]) -> list[int]:
     """The attempts among the names in a run folder, in order."""
-    matches = (re.fullmatch(r"attempt-([1-9]\d{0,8})", name) for name in names)
+    matches = (ATTEMPT.fullmatch(name) for name in names)
     return sorted(int(match[1]) for match in matches if match)
 
 

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
+from firstfault.probe.system.files import share
 from firstfault.read.run_folder.layout import log_name
 
 PART_SIZE = 16 << 20
@@ -121,6 +122,7 @@ class OutputSaver(threading.Thread):
         if count and self._file is None:
             path = self.folder / log_name(self.wrapper, self._part)
             self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            share(path)
         while count and self._file is not None:
             written = os.write(self._file, self._unwritten[:count])
             self._unwritten, count = self._unwritten[written:], count - written

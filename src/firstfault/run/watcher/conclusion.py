@@ -58,9 +58,9 @@ def conclude(attempt: AttemptFolder, end: Exit, pid: int) -> None:
             return
     if attempt.claim("verdict"):
         _close_failure(attempt, end, unrecorded)
-    elif end.status or attempt.options.restarts:
+    elif end.status or attempt.options.restarts or attempt.options.hands_over:
         _wait_for_verdict(attempt, len(wrappers))
-    send(stop=attempt.stop_reason())
+    send(stop=attempt.stop_reason(), failed=True)
 
 
 def _conclude_alone(shared: AttemptFolder, end: Exit, pid: int) -> None:
@@ -143,6 +143,7 @@ def _close_success(attempt: AttemptFolder, unrecorded: Observations | None) -> N
     reports.announce_notes(attempt, state)
     if diagnosis.cause:
         reports.show(attempt, diagnosis, "the command exited with status 0, but a rank failed")
+        send(failed=True)
     elif attempt.heartbeat().get("reported"):
         warn("progress resumed and the job ended well; the report above is withdrawn")
     elif attempt.identity.earlier:

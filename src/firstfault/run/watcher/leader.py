@@ -17,6 +17,7 @@ from firstfault.read.run_folder import layout, notes
 from firstfault.read.run_folder.attempt import AttemptState
 from firstfault.run.control_pipe import warn
 from firstfault.run.folder import AttemptFolder
+from firstfault.run.hooks import start_on_stall
 from firstfault.run.watcher import reports, tracking
 
 _HEARTBEAT = 2.0
@@ -144,7 +145,7 @@ class LeadingWatcher:
                 self._start_hook(attempt.options.on_stall, diagnosis)
 
     def _start_hook(self, command: str, diagnosis: Diagnosis) -> None:
-        self._hook = reports.start_hook(command, diagnosis)
+        self._hook = start_on_stall(command, diagnosis, self.attempt.root)
         self._hook_deadline = time.monotonic() + _HOOK_TIMEOUT
 
     def _ask_ras(self, state: AttemptState) -> None:

@@ -1,11 +1,8 @@
-"""Diagnose the run folder as `explain` does, and print, save or hand on the result."""
+"""Diagnose the run folder as `explain` does, and print or save the result."""
 
 from __future__ import annotations
 
 import contextlib
-import subprocess
-import tempfile
-import threading
 import time
 
 from firstfault.model.observations import Observations
@@ -15,12 +12,11 @@ from firstfault.probe.system.files import RAS_REPORT, STOP, names_in, write_priv
 from firstfault.read.run_folder import hardware, layout, notes
 from firstfault.read.run_folder.attempt import AttemptState
 from firstfault.read.run_folder.state import ProcessActivity
-from firstfault.render.json import render_json
 from firstfault.render.printable import printable
 from firstfault.run.control_pipe import say, send, warn
 from firstfault.run.folder import AttemptFolder
+from firstfault.run.hooks import as_json
 
-_MOST_HOOK_OUTPUT = 8192
 _LEAST_WAIT_FOR_RANKS = 60.0
 _LEAST_PERIOD = 2.0  # between two diagnoses
 _STATE_SHARE, _LINES_SHARE = 0.3, 0.005  # of the time, at most, goes to diagnoses of such changes
@@ -39,15 +35,11 @@ def diagnose(attempt: AttemptFolder, observations: Observations | None = None) -
     )
     for folder in (attempt.path, attempt.root):
         try:
-            write_private(folder / layout.DIAGNOSIS, _as_json(diagnosis))
+            write_private(folder / layout.DIAGNOSIS, as_json(diagnosis), attempt.path)
         except OSError:  # no file is better than one that still says that all is well
             with contextlib.suppress(OSError):
                 (folder / layout.DIAGNOSIS).unlink()
     return diagnosis
-
-
-def _as_json(diagnosis: Diagnosis) -> bytes:
-    return render_json(diagnosis.to_dict()).encode(errors="backslashreplace")
 
 
 class CurrentDiagnosis:
@@ -175,31 +167,3 @@ def request_stop(attempt: AttemptFolder, state: AttemptState, reason: str) -> No
         layout.BEFORE_STOP, {"nodes": state.documents, "silent": silent, "idle": state.idle_for}
     )
     attempt.write(STOP, {"reason": reason})
-
-
-def start_hook(command: str, diagnosis: Diagnosis) -> threading.Thread:
-    """Run the --on-stall command in a thread, with the diagnosis on its standard input.
-
-    Its streams are files, so that a command which outlives us finds no pipe broken.
-    """
-
-    def run() -> None:
-        try:
-            with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as printed:
-                given.write(_as_json(diagnosis))
-                given.seek(0)
-                status = subprocess.call(
-                    command, shell=True, stdin=given, stdout=printed, stderr=printed
-                )
-                printed.seek(0)
-                if text := printed.read(_MOST_HOOK_OUTPUT).decode(errors="replace"):
-                    say(text)
-        except OSError as error:
-            warn(f"the --on-stall command could not be run: {error.strerror}")
-        else:
-            if status:
-                warn(f"the --on-stall command exited with status {status}")
-
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
-    return thread

@@ -102,9 +102,8 @@ def _counters(attempt: AttemptFolder) -> dict[str, dict[str, float]]:
 def leave(shared: AttemptFolder, pid: int) -> AttemptFolder:
     """Copy this wrapper's evidence into a folder of its own. `pid` was its command's."""
     identity = shared.identity
-    own = AttemptFolder(
-        folder.move_out(identity, identity.own_folder or identity.wrapper), shared.options
-    )
+    own_name = identity.own_folder or identity.wrapper
+    own = AttemptFolder(folder.move_out(identity, own_name, shared.options.group), shared.options)
     hosts = [layout.host_of(name) for name in shared.wrappers()]
     has_host = hosts.count(layout.host_of(identity.wrapper)) == 1
 
