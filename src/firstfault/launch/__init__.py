@@ -4,6 +4,7 @@ Other packages use `lint`, `recognise`, `commands` and `rules.environment`. A la
 the rest in this order:
 
     inputs      finds the files, and `text` keeps the place of every character in them
+    manifests/  reads Kubernetes manifests and SkyPilot tasks, down to their commands
     shell/      follows job scripts to the commands that they run
     commands/   says what each command starts, as a `Launch`
     configs/    reads accelerate configs, DeepSpeed configs and hostfiles

@@ -23,7 +23,10 @@ _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 # What a file in a folder must mention. A `train_batch_size` alone is in trainer_state.json too.
 _LAUNCH_KEYWORDS = {
     "deepspeed": r"zero_optimization|train_micro_batch_size_per_gpu|steps_per_print",
-    "shell": r"#SBATCH|torchrun|torch\.distributed|accelerate[ -]launch|deepspeed|srun|mpirun",
+    "shell": r"#SBATCH|torchrun|torch\.distributed|accelerate[ -]launch|deepspeed|srun|mpirun"
+    r"|mpiexec|jsrun|verl\.|actor_rollout_ref|torchtitan|run_train\.sh",
+    "manifest": r"PyTorchJob|TrainJob|TrainingRuntime|torchrun|torch\.distributed|accelerate launch"
+    r"|deepspeed|verl\.|\.com/gpu|(?m:^num_nodes:)",
     "python": r"torch\.distributed|import distributed|accelerate|deepspeed|Trainer|TrainingArg",
 }
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from firstfault.launch.commands.launch import Launch
+from firstfault.launch.commands.launch import Launch, Wrapper
 from firstfault.launch.commands.options import ParsedOptions
+from firstfault.launch.commands.schedulers import REPLICAS, TASK_STARTERS, Request, step_in
 from firstfault.launch.commands.slurm import SrunStep, step_of
 from firstfault.launch.configs.deepspeed import DeepSpeedConfig
 from firstfault.launch.python.libraries import is_in_other_file
@@ -22,7 +23,7 @@ class JobSpec:
     """A launch, with the Slurm request, the configs and the training script that belong to it."""
 
     launch: Launch = NO_LAUNCH
-    allocation: ParsedOptions | None = None  # what its batch script asks Slurm for
+    allocation: ParsedOptions | None = None  # what its batch script or manifest asks for
     has_other_launches: bool = False  # its shell script may start launchers on the other nodes
     has_peers: bool = False  # the files of its other nodes were given too
     on_some_tasks: bool = False  # only some of srun's tasks run it
@@ -68,12 +69,34 @@ class JobSpec:
         texts = {n: Word.of(v.constant, v.span) for n, v in own if isinstance(v.constant, str)}
         return {**self.launch.environment, **texts}
 
+    @property
+    def scheduler(self) -> str:
+        """The name of what gives the job its nodes."""
+        return self.allocation.scheduler if isinstance(self.allocation, Request) else "Slurm"
+
+    @property
+    def starter(self) -> Wrapper | None:
+        """What starts the launch on the job's nodes: srun, or its like under another scheduler."""
+        launch = self.launch
+        if self.scheduler == "Slurm" or launch.wrapper("srun"):
+            return launch.wrapper("srun")
+        if replicas := launch.wrapper(REPLICAS):
+            return None if launch.wrapper(*TASK_STARTERS, "ssh", "pdsh") else replicas
+        return launch.wrapper(*TASK_STARTERS)
+
+    @property
+    def starter_name(self) -> str | None:
+        name = self.starter.name if self.starter else None
+        return self.scheduler if name == REPLICAS else name
+
     @cached_property
     def step(self) -> SrunStep | None:
-        """What the srun around the launcher starts."""
-        srun = self.launch.wrapper("srun")
+        """What the `starter` starts."""
+        srun = self.starter
         if srun and self.on_some_tasks:
             return SrunStep(None, None, None, None)
+        if srun and srun.name != "srun" and isinstance(self.allocation, Request):
+            return step_in(self.allocation, srun)
         return step_of(srun.options, self.allocation, self.launch.environment) if srun else None
 
     @property

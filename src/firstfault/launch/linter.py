@@ -16,6 +16,7 @@ from firstfault.launch.configs.hostfile import read_hostfile
 from firstfault.launch.configs.tree import MalformedError, read_json, read_yaml
 from firstfault.launch.inputs import LintInputs
 from firstfault.launch.job import JobSpec
+from firstfault.launch.manifests.jobs import ManifestReader
 from firstfault.launch.recognise import JSON_SUFFIXES, YAML_SUFFIXES, FileKind
 from firstfault.launch.rules import (
     accelerate,
@@ -23,6 +24,7 @@ from firstfault.launch.rules import (
     distributed,
     gpus,
     launchers,
+    platforms,
     slurm,
     transformers,
 )
@@ -36,7 +38,7 @@ from firstfault.model.errors import InputError
 from firstfault.model.problem import SEVERITIES
 from firstfault.model.report import Findings, Skipped
 
-RULE_MODULES = (launchers, slurm, gpus, accelerate, deepspeed, transformers, distributed)
+RULE_MODULES = (launchers, slurm, platforms, gpus, accelerate, deepspeed, transformers, distributed)
 # Pasting itself causes these, or people do when they hide their names and hosts.
 _CAUSED_BY_PASTING = word_set(
     """bad-argument bad-config-file broken-line-continuation endpoint-malformed not-executable
@@ -67,7 +69,11 @@ class Linter:
         ignored: Collection[str] = (),
     ) -> Findings:
         """The findings on the inputs and on `command`, but for those with an `ignored` id."""
-        jobs = [job for trace in self._traces(command) for job in self._jobs_in(trace)]
+        manifests = ManifestReader(self.inputs, self.assembler, self._jobs_in)
+        jobs = manifests.jobs()
+        self.partly_read |= manifests.partly_read
+        traces = self._traces(command, manifests.started)
+        jobs += [job for trace in traces for job in self._jobs_in(trace)]
         jobs += self._unnamed_configs(jobs)
         # Two pasted configs may as well be one, before and after.
         for group in () if self.is_paste else peer_groups(jobs, self.files.explicit):
@@ -80,7 +86,7 @@ class Linter:
         self._check_unused_files()
         return self._findings(self._reportable(ignored), causes)
 
-    def _traces(self, command: Sequence[str]) -> list[ShellTrace]:
+    def _traces(self, command: Sequence[str], started: set[SourceText]) -> list[ShellTrace]:
         """The traces of the command, and of each script that no other one starts."""
         typed = [self._trace_command(command)] if command else []
         traces = {}
@@ -90,7 +96,7 @@ class Linter:
             except InputError as refusal:
                 self.assembler.note_refused(refusal, source)
         # A script that another one starts is checked only with the variables that it gets there.
-        started = {source for trace in typed for source in trace.scripts}
+        started = started | {source for trace in typed for source in trace.scripts}
         for first, trace in traces.items():
             started |= set() if first in started else set(trace.scripts) - {first}
         return typed + [trace for source, trace in traces.items() if source not in started]
@@ -220,7 +226,7 @@ class Linter:
         except InputError as refusal:
             self.assembler.note_refused(refusal, source)
             return
-        why = "not an accelerate or DeepSpeed config, a hostfile, or a shell or Python script"
+        why = "not an accelerate or DeepSpeed config, a hostfile, a job manifest or a script"
         self.skipped.append(Skipped(source.name, why if source.text.strip() else "it is empty"))
 
     def _reportable(self, ignored: Collection[str]) -> list[LintProblem]:

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 
 from firstfault.decoding import decode
 
-FileKind = Literal["accelerate", "deepspeed", "hostfile", "shell", "python"]
+FileKind = Literal["accelerate", "deepspeed", "hostfile", "shell", "python", "manifest"]
 
 SHELL_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm", ".slrm", ".sub", ".job", ".pbs", ".lsf")
 YAML_SUFFIXES = (".yaml", ".yml")
@@ -27,6 +27,10 @@ _ACCELERATE = (
 )
 _ACCELERATE_JSON = r'(?m)(?:^ {0,4}|\A\s*\{[^{]*)"(?:compute_environment|distributed_type)"\s*:'
 _DEEPSPEED = r"""["']?(?:zero_optimization|train_(?:micro_)?batch_size(?:_per_gpu)?)["']?\s*:"""
+_KUBERNETES = (
+    r"""(?m)^(?:  |- )?kind: *["']?(?:\w*Job|JobSet|Pod|StatefulSet|\w*TrainingRuntime)\b"""
+)
+_SKYPILOT = r"(?ms)\A(?=.*^run: *[^\s#])(?=.*^(?:resources|num_nodes|setup|envs|workdir):)"
 _SHEBANG = r"\s*#!.*\b(?:ba|da|z|k)?sh\b"
 # Cheap signs that a paste is worth searching for blocks.
 _LAUNCH_TEXT = (
@@ -67,12 +71,12 @@ def kind_of(name: str, text: str) -> FileKind | None:
     if base.endswith(SHELL_SUFFIXES):
         return "shell"
     if base.endswith(YAML_SUFFIXES):
-        return "accelerate" if re.search(_ACCELERATE, text) else None
+        return "accelerate" if re.search(_ACCELERATE, text) else _manifest_kind(text)
     if base.endswith(JSON_SUFFIXES):
         return _json_kind(text)
     if base.endswith((".log", ".out", ".err")):
         return None
-    if re.match(_SHEBANG, text) or text.startswith("#SBATCH"):
+    if re.match(_SHEBANG, text) or text.startswith(("#SBATCH", "#PBS ", "#BSUB ")):
         return "shell"
     if re.match(r"#!.*\bpython", text):
         return "python"
@@ -91,10 +95,16 @@ def kind_of_text(text: str) -> FileKind | None:
     is_yaml = re.match(r"(?:[ \t]*(?:#.*|---)?\n)*\w+:", text)
     if is_yaml and re.search(rf"{_ACCELERATE}|^num_processes:", text):
         return "accelerate"
+    if is_yaml and _manifest_kind(text):
+        return "manifest"
     if re.match(r"(?:[ \t]*(?:#.*)?\n)*(?:import \w|from [\w.]+ import )", text):
         return "python"
     starts = r"\s*(?:export )?(?:[A-Z_]+=|torchrun |accelerate launch |deepspeed |srun |python)"
     return "shell" if re.match(starts, text) else None
+
+
+def _manifest_kind(text: str) -> FileKind | None:
+    return "manifest" if re.search(_KUBERNETES, text) or re.match(_SKYPILOT, text) else None
 
 
 def _json_kind(text: str) -> FileKind | None:
@@ -109,6 +119,8 @@ def is_launch_file(name: str, head: bytes) -> bool:
     """Whether a file that starts with `head` is a config or a script, and so not a log."""
     text = decode(head).replace("\r\n", "\n")
     kind = kind_of(name, text)
+    if kind == "manifest":  # what kubectl prints of a job says how it ended
+        return False
     # A log that starts with the job's script, or with its hosts, is still a log.
     by_name = name.lower().endswith(LAUNCH_SUFFIXES)
     return kind is not None and (by_name or not re.search(r"Traceback|Error|error:|NCCL ", text))

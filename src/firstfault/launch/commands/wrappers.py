@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from firstfault.launch.commands.launch import Wrapper
 from firstfault.launch.commands.options import OptionGrammar, ParsedOptions, read_options, word_set
+from firstfault.launch.commands.schedulers import REPLICAS, starter_options
 from firstfault.launch.commands.slurm import SBATCH, SRUN
 from firstfault.launch.recognise import SHELL_SUFFIXES
 from firstfault.launch.text import Word
@@ -18,7 +19,7 @@ MPI = ("mpirun", "mpiexec", "mpiexec.hydra", "orterun")
 CONTAINERS = ("apptainer", "singularity", "docker", "podman", "enroot", "shifter")
 ENVIRONMENT_MANAGERS = ("conda", "mamba", "micromamba", "uv", "poetry", "pixi", "pdm", "pipenv")
 REMOTE = ("ssh", "pdsh", "clush", "jsrun", "aprun", "blaunch", "pbsdsh", "ibrun")
-MULTI_NODE_WRAPPERS = ("srun", "mpirun", *REMOTE)
+MULTI_NODE_WRAPPERS = ("srun", "mpirun", REPLICAS, *REMOTE)
 _LOCAL_WRAPPERS = word_set(
     """exec time nohup timeout nice ionice stdbuf setsid numactl taskset sudo prlimit nsys ncu
     unbuffer firstfault"""
@@ -86,7 +87,8 @@ def unwrap(words: Sequence[Word], environment: Mapping[str, Word]) -> UnwrappedC
                 break
             if name in ("docker", "podman", "ssh", "pdsh", "clush"):
                 variables.clear()  # these do not hand the environment on
-            options = _mpi_options(rest[1:start], variables) if name in MPI else ParsedOptions()
+            own = rest[1:start]
+            options = _mpi_options(own, variables) if name in MPI else starter_options(name, own)
             name, rest = "mpirun" if name in MPI else name, rest[start:]
         else:
             break
@@ -122,10 +124,15 @@ def _start_of_command(wrapper: str, words: Sequence[Word]) -> int | None:
 def _mpi_options(words: Sequence[Word], variables: dict[str, Word]) -> ParsedOptions:
     """mpirun's counts and hosts under Slurm's names. Adds what it exports to `variables`."""
     options = ParsedOptions(complete=not any(word.starts_unknown for word in words))
+    words = [*words, Word.of("")]
     for at, word in enumerate(words[:-1]):
         flag = word.text.lstrip("-") if word.text.startswith("-") else ""
         if flag in _MPI_COUNTS:
             options.set(_MPI_COUNTS[flag], word, words[at + 1])
+        elif flag == "map-by" and (found := re.match(r"ppr:([^:]+):node", words[at + 1].text)):
+            options.set("ntasks_per_node", word, words[at + 1].cut(*found.span(1)))
+        elif flag in ("map-by", "pernode"):
+            options.set("ntasks_per_node" if flag == "pernode" else "map_by", word, Word.of("1"))
         elif flag == "x":
             _assign(variables, words[at + 1])
         elif flag in ("genv", "env") and at + 2 < len(words):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -181,10 +182,26 @@ class _YamlTreeBuilder:
 
 def read_yaml(source: SourceText) -> ConfigNode:
     """The tree of what `yaml.safe_load` would read. Raises as `read_json` does."""
-    try:
+    with _yaml_errors(source):
         builder = _YamlTreeBuilder(source)
         root = builder.loader.get_single_node()
         return builder.build(root, 0) if root else ConfigNode(None, source.line_span(0))
+
+
+def read_yaml_documents(source: SourceText) -> list[ConfigNode]:
+    """Like `read_yaml`, for a file of any number of documents."""
+    with _yaml_errors(source):
+        builder, documents = _YamlTreeBuilder(source), []
+        while builder.loader.check_node() and (root := builder.loader.get_node()):
+            documents.append(builder.build(root, 0))
+        return documents
+
+
+@contextmanager
+def _yaml_errors(source: SourceText) -> Iterator[None]:
+    """Turn PyYAML's errors into ours."""
+    try:
+        yield
     except RecursionError:
         raise InputError(f"{source.name}: nested over {MAX_DEPTH} levels deep") from None
     except yaml.MarkedYAMLError as error:

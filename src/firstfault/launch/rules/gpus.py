@@ -36,7 +36,7 @@ def _visible_gpus(job: JobSpec) -> tuple[LocatedCount | None, _Limit]:
     if chosen and (not chosen.known or _count_ids(chosen)):
         return _count_ids(chosen), "gpu_ids"
     # Slurm sets the variable anew for each step, and the deepspeed launcher drops it.
-    is_kept = launch.launcher != "deepspeed" and not job.step
+    is_kept = launch.launcher != "deepspeed" and not launch.wrapper("srun")
     if is_kept and (ids := _count_ids(launch.environment.get("CUDA_VISIBLE_DEVICES"))):
         return ids, "CUDA_VISIBLE_DEVICES"
     if job.step and launch.has_launcher and job.step.gpus_per_task:
@@ -56,6 +56,7 @@ def ranks_against_gpus(job: JobSpec) -> Problems:
     if not ranks or not gpus or not gpus.value or launch.launcher == "other":
         return
     values = {"per_node": counted(ranks, "rank"), "gpus": counted(gpus.value, "GPU"), "key": limit}
+    values["scheduler"] = job.scheduler
     if ranks > gpus.value:
         text = job.code + " ".join(word.text for word in launch.script_words)
         may_share = "gloo" in text or "CUDA_VISIBLE_DEVICES" in text or not launch.has_launcher

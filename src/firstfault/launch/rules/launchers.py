@@ -23,6 +23,12 @@ _VALUE_PATTERNS = {
     **dict.fromkeys(("num_gpus", "num_nodes", "master_port", "main_process_port"), _NUMBER),
 }
 _SIZE_FLAGS = ("nproc_per_node", "nnodes", "num_processes", "num_machines")
+_OWN_RANK = {
+    "Kubernetes": "$PET_NODE_RANK under Kubeflow, and $JOB_COMPLETION_INDEX in an Indexed Job",
+    "SkyPilot": "$SKYPILOT_NODE_RANK",
+    "PBS": "$PMI_RANK or $OMPI_COMM_WORLD_RANK under mpiexec, and $PBS_NODENUM under pbsdsh",
+    "LSF": "$OMPI_COMM_WORLD_RANK under mpirun or jsrun",
+}
 _MUST_AGREE = ("distributed_type", "mixed_precision", "zero_stage", "fsdp_sharding_strategy")
 
 
@@ -67,7 +73,10 @@ def unreadable_values(job: JobSpec) -> Problems:
         if PROBABLY_EMPTY in word.text:
             span = word.origin_of(PROBABLY_EMPTY)
             variable = span and span.text
-            yield warning("variable-probably-empty/in-flag", span, variable=variable, flag=flag)
+            wording = "variable-probably-empty/in-flag"
+            if job.scheduler != "Slurm":
+                wording = "variable-probably-empty/not-provided"
+            yield warning(wording, span, variable=variable, flag=flag, scheduler=job.scheduler)
         elif word.known is None or re.fullmatch(_VALUE_PATTERNS.get(name, "(?!)"), word.text):
             continue
         elif name in _VALUE_PATTERNS and (name in options.flags or "port" not in name):
@@ -131,9 +140,13 @@ def node_rank(job: JobSpec) -> Problems:
     command = "accelerate launch --machine_rank" if is_accelerate else "torchrun --node-rank"
     rank, nodes, where = launch.node_rank, launch.nodes, job.span_of("node_rank") or launch.span
     values = {"flag": flag, "command": command, "rank": rank, "nodes": nodes}
-    srun = launch.wrapper("srun")
+    srun = job.starter
     is_left_to_config = is_accelerate and not word and not launch.config_source
-    if word and BATCH_NODE_ID in word.text and srun:
+    is_fixed = rank is not None or (word and BATCH_NODE_ID in word.text)
+    if srun and srun.name != "srun" and is_fixed and _srun_nodes(job) > 1:
+        values |= {"starter": job.starter_name, "own": _OWN_RANK[job.scheduler]}
+        yield error("duplicate-node-rank/same-on-tasks", where, srun.span, **values)
+    elif word and BATCH_NODE_ID in word.text and launch.wrapper("srun") and srun:
         span = word.origin_of(BATCH_NODE_ID)
         values["variable"] = span and span.text
         yield error("duplicate-node-rank/expanded-once", span, srun.span, **values)
@@ -141,6 +154,8 @@ def node_rank(job: JobSpec) -> Problems:
         values["last"] = nodes - 1
         spans, last = (where, job.span_of("nodes")), nodes - 1 if rank == nodes else None
         yield error("duplicate-node-rank/out-of-range", *spans, suggest=last, **values)
+    elif job.scheduler != "Slurm":
+        return
     elif (rank is not None or is_left_to_config) and srun and _is_one_command_for_all(job):
         wording = "duplicate-node-rank/same-on-all"
         if launch.accelerate and launch.accelerate.root.at("rdzv_backend") == "c10d":
@@ -167,14 +182,15 @@ def master_address(job: JobSpec) -> Problems:
     elif host and is_loopback(host) and not (job.has_peers and is_first):
         wording = "master-address-wrong/loopback" if word else "master-address-wrong/default"
         is_wrong = not _may_be_the_master(job) and not _may_get_pet_variables(job)
-        yield error(wording, job.span_of("host") or nodes, nodes, certain=is_wrong, host=host)
+        spans = (job.span_of("host"), nodes) if word else (nodes, launch.span)
+        yield error(wording, *spans, certain=is_wrong, host=host)
 
 
 def _may_be_the_master(job: JobSpec) -> bool:
     """Whether loopback may be right: on node 0, or where one host stands in for all nodes."""
     launch = job.launch
     is_first = launch.node_rank == 0 or launch.rendezvous.backend != "static"
-    if launch.wrapper("srun") or job.is_config_alone:
+    if launch.wrapper("srun") or _srun_nodes(job) > 1 or job.is_config_alone:
         return is_first and job.has_other_launches and not _is_one_command_for_all(job)
     return job.has_other_launches or (is_first and "host" in launch.words)
 

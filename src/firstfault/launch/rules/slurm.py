@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from firstfault.launch.commands.launch import SINGLE_PROCESS_ENGINES
+from firstfault.launch.commands.schedulers import REPLICAS
 from firstfault.launch.commands.slurm import count
 from firstfault.launch.commands.wrappers import MULTI_NODE_WRAPPERS
 from firstfault.launch.job import JobSpec
@@ -19,7 +20,11 @@ def launcher_outside_srun(job: JobSpec) -> Problems:
     if not nodes or not launch.runs_on_each_node or is_on_other_nodes:
         return
     wanted, spans = launch.min_nodes or 0, (launch.span, nodes.span)
-    if wanted > 1 and nodes.value > 1:
+    is_idle = not job.is_auxiliary and (launch.nodes == 1 or job.span_of("nodes"))
+    if job.scheduler != "Slurm" and nodes.value > 1 and (wanted > 1 or is_idle):
+        values = {"scheduler": job.scheduler, "nodes": nodes.value}
+        yield error("launcher-not-under-srun/other-scheduler", *spans, certain=wanted > 1, **values)
+    elif wanted > 1 and nodes.value > 1:
         yield error("launcher-not-under-srun/waits", *spans, others=wanted - 1)
     elif wanted > 1:
         # With a node rank from outside, it may be one of several jobs that meet.
@@ -27,7 +32,7 @@ def launcher_outside_srun(job: JobSpec) -> Problems:
         if rank is None or rank.text in ("0", BATCH_NODE_ID):
             spans = job.span_of("nodes"), nodes.span
             yield error("node-count-differs/one-node-job", *spans, suggest=1, wanted=wanted)
-    elif nodes.value > 1 and not job.is_auxiliary and (launch.nodes == 1 or job.span_of("nodes")):
+    elif nodes.value > 1 and is_idle:
         yield warning("launcher-not-under-srun/idle-nodes", *spans, nodes=nodes.value)
 
 
@@ -47,12 +52,15 @@ def launchers_per_node(job: JobSpec) -> Problems:
     ranks = tasks.value * (launch.processes_per_node or 1)
     lacks_gpus = step.gpus_per_node is not None and ranks > step.gpus_per_node.value
     yield error(
-        "several-launchers-per-node/tasks",
+        "several-launchers-per-node/tasks"
+        if job.starter_name == "srun"
+        else "several-launchers-per-node/slots",
         span,
         launch.span,
         suggest=1 if is_per_node else None,
         certain=(launch.nodes or 0) > 1 or "port" in launch.words or lacks_gpus,
         tasks=tasks.value,
+        starter=job.starter_name,
         launcher=launch.launcher,
     )
 
@@ -60,20 +68,24 @@ def launchers_per_node(job: JobSpec) -> Problems:
 def node_count(job: JobSpec) -> Problems:
     """Find launchers that expect more or fewer nodes than srun starts."""
     launch, step = job.launch, job.step
-    if not step or not step.nodes or not launch.runs_on_each_node or job.has_other_launches:
+    if not step or not step.nodes or not launch.runs_on_each_node:
         return
-    nodes, span = step.nodes.value, job.span_of("nodes")
-    if launch.nodes is None or launch.min_nodes is None or step.tasks != nodes:
+    started = None if job.has_other_launches or step.tasks != step.nodes.value else step.nodes
+    if launch.wrapper(REPLICAS):  # the job's other replicas count too
+        started = count(job.allocation, "nodes")
+    if not started or launch.nodes is None or launch.min_nodes is None:
         return
+    nodes, span = started.value, job.span_of("nodes")
     if launch.min_nodes > nodes:
-        values = {"wanted": launch.min_nodes, "nodes": nodes}
-        yield error("node-count-differs/too-few", span, step.nodes.span, suggest=nodes, **values)
+        values = {"wanted": launch.min_nodes, "nodes": nodes, "starter": job.starter_name}
+        yield error("node-count-differs/too-few", span, started.span, suggest=nodes, **values)
     elif launch.nodes < nodes:
         yield error(
             "node-count-differs/too-many",
             span or launch.span,
-            step.nodes.span,
+            started.span,
             suggest=span and nodes,
+            starter=job.starter_name,
             certain=launch.rendezvous.backend == "static" and launch.nodes > 1,
             wanted=counted(launch.nodes, "node"),
             nodes=nodes,
@@ -92,7 +104,7 @@ def step_larger_than_job(job: JobSpec) -> Problems:
 def lightning(job: JobSpec) -> Problems:
     """Find a Lightning Trainer whose `devices` or `num_nodes` differ from Slurm's."""
     step, request = job.step, job.allocation
-    if not step or not request or job.launch.launcher != "python":
+    if not step or not request or job.launch.launcher != "python" or job.scheduler != "Slurm":
         return
     tasks = step.tasks_per_node if "ntasks_per_node" in request else None
     for call in filter(is_lightning_trainer, job.calls):

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from tree_sitter import Node
 
-from firstfault.launch.commands.launch import Launch
+from firstfault.launch.commands.launch import Launch, Wrapper
 from firstfault.launch.commands.options import ParsedOptions, read_options
 from firstfault.launch.commands.reader import describe_launch, launcher_of
+from firstfault.launch.commands.schedulers import TASK_STARTERS, batch_variables, read_request
 from firstfault.launch.commands.slurm import SBATCH, count, read_step
 from firstfault.launch.commands.wrappers import (
     MULTI_NODE_WRAPPERS,
@@ -99,8 +100,16 @@ def trace_command(
     words: list[Word], environment: Mapping[str, Word], files: FileFinder, folder: Path
 ) -> ShellTrace:
     """Follow a command that is started in `folder`, into any script that it runs."""
-    tracer = _Tracer(files, "the command")
     state = ShellState((folder,), dict(environment), set(environment))
+    return trace_in_state(words, state, files, {})
+
+
+def trace_in_state(
+    words: list[Word], state: ShellState, files: FileFinder, mounted: Mapping[str, SourceText]
+) -> ShellTrace:
+    """Follow a command from `state`. `mounted` are files, by path, that only this command has."""
+    tracer = _Tracer(files, "the command")
+    tracer.trace.written.update(mounted)
     tracer.start(words, state, SimpleCommand(Word.of(""), None))
     return tracer.trace
 
@@ -137,6 +146,11 @@ class _Tracer:
             # Flags that cannot be seen may override any directive.
             values = written.values | given.values if given.complete else given.values
             _enter_job(state, ParsedOptions(values, complete=written.complete and given.complete))
+        elif not state.allocation and state.role != "task" and (request := read_request(source)):
+            state.role, state.allocation = "batch", request
+            variables = batch_variables(request, source.text)
+            state.variables.update(variables)
+            state.exported.update(name for name, word in variables.items() if word.known)
         self.run_code(Word.at(Span(source, 0, len(source.text))), state, source)
 
     def run_code(self, code: Word, state: ShellState, key: object) -> None:
@@ -279,7 +293,7 @@ class _Tracer:
             if wrapper.name in ("sbatch", "salloc"):
                 _enter_job(inner, wrapper.options)
             elif wrapper.name in MULTI_NODE_WRAPPERS:
-                _enter_task(inner, wrapper.name)
+                _enter_task(inner, wrapper)
         code = sbatch.get("wrap") if sbatch else None
         if words and program_name(words[0]) in SHELLS:
             flags, words = _shell_flags(words[1:])
@@ -326,9 +340,10 @@ def _enter_job(state: ShellState, request: ParsedOptions) -> None:
     state.exported.update(variables)
 
 
-def _enter_task(state: ShellState, wrapper: str) -> None:
+def _enter_task(state: ShellState, wrapper: Wrapper) -> None:
     """Make `state` that of a shell which `wrapper` starts on other nodes."""
-    state.role = "task" if wrapper in ("srun", "mpirun") else "unknown"
+    is_on_all = wrapper.name in TASK_STARTERS and wrapper.options.complete
+    state.role = "task" if is_on_all or wrapper.name in ("srun", "mpirun") else "unknown"
     srun = next((each for each in reversed(state.wrappers) if each.name == "srun"), None)
     if srun and {"nodes", "ntasks", "ntasks_per_node", "nodelist"} & srun.options.values.keys():
         # A step of its own size has its own counts; those of the job stay.

@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 
 from firstfault.launch.commands.launch import Wrapper
 from firstfault.launch.commands.options import ParsedOptions
+from firstfault.launch.commands.schedulers import TASK_RANKS
 from firstfault.launch.shell.syntax import end_of_group
 from firstfault.launch.text import (
     BATCH_NODE_ID,
@@ -29,8 +30,8 @@ from firstfault.launch.text import (
 _Role = Literal["batch", "task", "unknown"]
 ShellValue = Word | list[Word]
 LONGEST_VALUE = 20_000
-_NODE_IDS = ("SLURM_NODEID", "SLURM_PROCID")
-OF_EACH_TASK = (*_NODE_IDS, "SLURM_LOCALID", "HOSTNAME", "SLURMD_NODENAME")
+_NODE_IDS = ("SLURM_NODEID", "SLURM_PROCID", "PBS_NODENUM", "PBS_VNODENUM")
+OF_EACH_TASK = (*_NODE_IDS, "SLURM_LOCALID", "HOSTNAME", "SLURMD_NODENAME", *TASK_RANKS)
 _NAME = re.compile(r"[A-Za-z_]\w*|[0-9@*#?$!-]", re.ASCII)
 _PARAMETER = re.compile(r"(#?)([A-Za-z_]\w*|\d+|[@*])(?:\[([^]]*)\])?(:?[-=+?]|\Z)", re.ASCII)
 _RANDOM = re.compile(r"\s*(?:shuf\b|uuidgen\b|date +['\"]?\+\S*%[sSN])|.*\bRANDOM\b")
@@ -306,7 +307,7 @@ def _output_of(command: Word, state: ShellState) -> Word:
         return Word.of("")
     if text.startswith("expr ") and not re.search(r"[|;&]", text):
         return arithmetic(Word.of(re.sub(r"[\\\"']", "", text[5:])), state)
-    if re.match(r"hostname(?: +-\w+| +--[\w-]+)* *(?:\||\Z)", text):
+    if re.match(r"hostname(?: +-\w+| +--[\w-]+)* *(?:\|(?!.*(?:sed|rev|-d *.?-))|\Z)", text):
         return Word.of(state.node_marker)
     return Word.of(state.random_marker if _RANDOM.match(text) else UNKNOWN)
 
