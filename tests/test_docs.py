@@ -126,7 +126,8 @@ def test_a_command_within_a_sentence_has_the_flags_that_it_is_given(page):
 
 @pytest.mark.parametrize("name", [name for name in COMMANDS if name != "causes"])
 def test_a_commands_page_names_each_of_its_own_flags(name):
-    pages = "".join((ROOT / f"docs/{each}.md").read_text() for each in (name, "reports"))
+    own = "agents" if name == "mcp" else name
+    pages = "".join((ROOT / f"docs/{each}.md").read_text() for each in (own, "reports"))
     assert {
         flag for flag in flags_of(name) - {"--output", "--causes"} if flag not in pages
     } == set()

@@ -34,6 +34,7 @@ def test_it_explains_and_lints_with_its_own_catalogue(tmp_path, source):
     programs = tmp_path / "env" / "bin"
     call(programs / "pip", "install", "-q", package)
     assert "torch" not in call(programs / "pip", "list")
+    assert "name: firstfault" in call(programs / "firstfault", "mcp", "--skill")
     report = call(
         programs / "firstfault",
         "explain",

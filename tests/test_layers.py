@@ -12,7 +12,8 @@ import firstfault
 
 ROOT = Path(firstfault.__file__).parent
 LAYERS = {
-    "cli": 6,
+    "cli": 7,
+    "mcp": 6,
     **dict.fromkeys(("run", "check", "triage"), 5),
     "api": 4,
     "diagnose": 3,

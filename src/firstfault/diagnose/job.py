@@ -11,6 +11,8 @@ from firstfault.reason.graph import Graph
 from firstfault.reason.history import Histories, ranks_of
 from firstfault.reason.order import span
 
+LAST_LINE = " Its last line: "  # in a note, before the quote
+
 
 def describe_job(histories: Histories, blamed: Iterable[int]) -> Job:
     """The job's ranks, hosts, versions and length, as far as the attempt shows them."""
@@ -74,7 +76,7 @@ def notes_without_failure(graph: Graph, ended: bool) -> Iterator[str | Citation]
         assert log.last_line
         when = f", last time stamp {log.last_stamp}" if log.last_stamp else ""
         words = log.last_line.text[:160]
-        quote = f" Its last line: `{words}`" if any(map(str.isalpha, words)) else ""
+        quote = f"{LAST_LINE}`{words}`" if any(map(str.isalpha, words)) else ""
         where = f"{log.name}:{log.last_line.line}{when}"
         text = f"The output stops at {where}, with no error and no sign of an end.{quote}"
         yield Citation(text, log.last_line)
