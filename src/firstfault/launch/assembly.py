@@ -17,6 +17,7 @@ from firstfault.launch.configs.deepspeed import (
     DeepSpeedConfig,
     read_deepspeed_config,
 )
+from firstfault.launch.configs.settings import Settings, read_settings
 from firstfault.launch.configs.tree import MalformedError
 from firstfault.launch.inputs import FileFinder, path_key
 from firstfault.launch.job import JobSpec
@@ -88,7 +89,20 @@ class JobAssembler:
         elif not made and given.values.keys() & _TRAINER_FLAGS and not job.calls_to("backward"):
             job.arguments = libraries.training_arguments(given, has_defaults=False)
         job.deepspeed = self._find_deepspeed(job, given, deepspeed)
+        job.settings = self._read_settings(job)
         return job
+
+    def _read_settings(self, job: JobSpec) -> Settings:
+        """The framework's settings on the command line, with those of a torchtitan config."""
+        settings = read_settings(job.launch)
+        path = settings.values.get("job.config_file")
+        if path and (source := self.files.named(path, job.folders)):
+            job.sources.add(source)
+            try:
+                settings.add_toml(source)
+            except MalformedError as fault:
+                self.note_malformed(fault, "TOML")
+        return settings
 
     def _find_script(self, job: JobSpec) -> SourceText | None:
         launch = job.launch

@@ -11,6 +11,7 @@ from firstfault.launch.commands.options import ParsedOptions
 from firstfault.launch.commands.schedulers import REPLICAS, TASK_STARTERS, Request, step_in
 from firstfault.launch.commands.slurm import SrunStep, step_of
 from firstfault.launch.configs.deepspeed import DeepSpeedConfig
+from firstfault.launch.configs.settings import Settings
 from firstfault.launch.python.libraries import is_in_other_file
 from firstfault.launch.python.values import Call, TrainingScript
 from firstfault.launch.text import SourceText, Span, Word, span_of
@@ -32,6 +33,7 @@ class JobSpec:
     script: TrainingScript | None = None
     arguments: Call | None = None  # its TrainingArguments, if it has exactly one
     deepspeed: DeepSpeedConfig | None = None
+    settings: Settings = field(default_factory=Settings)  # those of a training framework
     folders: tuple[Path, ...] = ()  # empty when nothing may be read from disk
     written: dict[str, SourceText | None] = field(default_factory=dict)  # by its shell script
     sources: set[SourceText] = field(default_factory=set)

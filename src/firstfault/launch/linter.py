@@ -24,6 +24,8 @@ from firstfault.launch.rules import (
     distributed,
     gpus,
     launchers,
+    library_variables,
+    parallel,
     platforms,
     slurm,
     transformers,
@@ -38,7 +40,18 @@ from firstfault.model.errors import InputError
 from firstfault.model.problem import SEVERITIES
 from firstfault.model.report import Findings, Skipped
 
-RULE_MODULES = (launchers, slurm, platforms, gpus, accelerate, deepspeed, transformers, distributed)
+RULE_MODULES = (
+    launchers,
+    slurm,
+    platforms,
+    gpus,
+    accelerate,
+    deepspeed,
+    transformers,
+    distributed,
+    parallel,
+    library_variables,
+)
 # Pasting itself causes these, or people do when they hide their names and hosts.
 _CAUSED_BY_PASTING = word_set(
     """bad-argument bad-config-file broken-line-continuation endpoint-malformed not-executable

@@ -103,27 +103,29 @@ def variable_problems(environment: Mapping[str, Word], nodes: int | None) -> Pro
             yield from _harmful(name, word.text, word.span, is_multi_node=is_multi_node)
 
 
-def _name_span(name: str, value: Span | None) -> Span | None:
-    """Where the variable's name stands on the line of its value."""
-    if not value or name not in (line := value.whole_line).text:
+def name_span(name: str, value: Span | None) -> Span | None:
+    """Where the variable's name stands: on the line of its value, or else where it is set."""
+    if not value:
         return None
-    start = line.start + line.text.index(name)
-    return Span(line.source, start, start + len(name))
+    line, source = value.whole_line, value.source
+    found = re.compile(re.escape(name)).search(source.text, line.start, line.end)
+    found = found or re.search(rf"(?m)^[^#\n]*?\b({re.escape(name)})(?:=|$)", source.text)
+    return Span(source, *found.span(found.lastindex or 0)) if found else None
 
 
 def _misspelt(name: str, value: Span | None, environment: Mapping[str, Word]) -> Problems:
     moved = {name.removeprefix("TORCH_"), f"TORCH_{name}"} & _COMMON
-    meant = moved.pop() if moved else _misspelling_of(name)
+    meant = moved.pop() if moved else misspelling_of(name, _COMMON)
     # With the right name set too, the other is the script's own variable.
     if meant and meant not in environment:
-        span, values = _name_span(name, value), {"variable": name, "meant": meant}
+        span, values = name_span(name, value), {"variable": name, "meant": meant}
         yield warning("variable-misspelt/unknown", span or value, suggest=span and meant, **values)
 
 
-def _misspelling_of(name: str) -> str | None:
-    """The real variable that differs from `name` by two letters at most."""
+def misspelling_of(name: str, names: frozenset[str]) -> str | None:
+    """The one of `names` that differs from `name` by two letters at most."""
     # Similarity alone would take NCCL_P2P_ENABLE for NCCL_PAT_ENABLE.
-    meant = closest_name(name, _COMMON, 0.9)
+    meant = closest_name(name, names, 0.9)
     typed, right = Counter(name), Counter(meant)
     return meant if ((typed - right) + (right - typed)).total() <= 2 else None
 
@@ -137,7 +139,7 @@ def _without_effect(name: str, value: str, span: Span, environment: Mapping[str,
         meant = _quoted_like(span, "INFO")
         yield warning("variable-without-effect/debug-level", span, suggest=meant, **values)
     elif name in _RENAMED_BY_PYTORCH and (new := f"TORCH_{name}") not in environment:
-        old = _name_span(name, span)
+        old = name_span(name, span)
         yield note("variable-misspelt/renamed", old or span, suggest=old and new, meant=new)
     elif name == "NCCL_TIMEOUT":
         yield note("variable-without-effect/nccl-timeout", span)

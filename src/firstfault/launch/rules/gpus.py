@@ -29,7 +29,7 @@ def _count_ids(word: Word | None) -> LocatedCount | None:
     return None
 
 
-def _visible_gpus(job: JobSpec) -> tuple[LocatedCount | None, _Limit]:
+def visible_gpus(job: JobSpec) -> tuple[LocatedCount | None, _Limit]:
     """How many GPUs a launcher sees, and which setting decides that."""
     launch = job.launch
     chosen = launch.options.get("gpu_ids") if launch.launcher == "accelerate" else None
@@ -48,7 +48,7 @@ def _visible_gpus(job: JobSpec) -> tuple[LocatedCount | None, _Limit]:
 def ranks_against_gpus(job: JobSpec) -> Problems:
     """Find more ranks than GPUs on a node, or GPUs from Slurm that no rank uses."""
     launch, is_accelerate = job.launch, job.launch.launcher == "accelerate"
-    ranks, (gpus, limit) = launch.processes_per_node, _visible_gpus(job)
+    ranks, (gpus, limit) = launch.processes_per_node, visible_gpus(job)
     # accelerate's default config cannot be seen, and is seldom one for several machines.
     is_guess = is_accelerate and launch.nodes is None and "nodes" not in launch.words
     if is_guess and not (launch.config_source or "config_file" in launch.options or job.step):
