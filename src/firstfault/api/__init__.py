@@ -8,10 +8,12 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from firstfault.anomalies import find_anomalies, worded
+from firstfault.anomalies.numerics import with_printed_losses
 from firstfault.api.gather import Gathered, read_inputs
 from firstfault.catalogue.loader import load
 from firstfault.catalogue.matcher import Matcher, vocabulary
 from firstfault.diagnose import diagnose
+from firstfault.diagnose.losses import non_finite_losses
 from firstfault.model import report
 from firstfault.model.errors import InputError
 from firstfault.model.observations import Observations
@@ -85,7 +87,8 @@ def _judge(
         from firstfault.api.advise import with_advice
 
         diagnosis = with_advice(diagnosis, matcher.causes)
-    anomalies = find_anomalies(found.logs, found.observations)
+    printed = [*non_finite_losses(found.logs, None if found.run_attempts else attempt)]
+    anomalies = with_printed_losses(find_anomalies(found.logs, found.observations), printed)
     return replace(
         diagnosis,
         anomalies=tuple(worded(each, matcher.causes, diagnosis.job.setting) for each in anomalies),

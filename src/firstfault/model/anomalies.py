@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from firstfault.model.report import Confidence, Evidence, Frame
 
+LOSS_NOT_FINITE = "loss-not-finite"
+
 
 class ObservedAnomaly(NamedTuple):
     """A catalogue entry by its id, with the evidence for it and the values for its wording."""

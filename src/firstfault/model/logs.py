@@ -78,6 +78,25 @@ class Announcement(NamedTuple):
     kind: str | None = None  # of the entry that the report names
 
 
+class NonFiniteLoss(NamedTuple):
+    """A training loss that one process printed as NaN or infinite, from `offset` to its last."""
+
+    offset: int
+    value: str  # "NaN" or "infinite"
+    process: Process
+    since_step: int | None
+    last_finite_step: int | None
+    first: Evidence
+    last: Evidence
+
+
+class LastLosses(NamedTuple):
+    """How the losses end that a file shows of one launch."""
+
+    offset: int  # of the last
+    non_finite: tuple[NonFiniteLoss, ...]
+
+
 @dataclass
 class Log:
     """What the scan kept of one file."""
@@ -86,6 +105,7 @@ class Log:
     events: list[Event] = field(default_factory=list)
     info_lines: list[InfoLine] = field(default_factory=list)
     announcements: list[Announcement] = field(default_factory=list)
+    losses: list[LastLosses] = field(default_factory=list)
     launch: LaunchId | None = None
     end: FilePosition = START
     start_ups: list[FilePosition] = field(default_factory=list)  # its first lines, seen again

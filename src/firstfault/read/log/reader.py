@@ -15,6 +15,7 @@ from firstfault.read.log import tracebacks
 from firstfault.read.log.cursor import Cursor
 from firstfault.read.log.exceptions import CARRIER
 from firstfault.read.log.excerpts import EmbeddedDumps
+from firstfault.read.log.losses import LossTracker
 from firstfault.read.log.parser import LITERALS, LineParser
 from firstfault.read.log.repeats import RepeatFilter
 from firstfault.read.log.scan import Hits, Scanner, count_lines
@@ -56,12 +57,18 @@ class LogReader:
             Log(name, launch=launch), owner, self.vocabulary, among_many, most_events
         )
         walk = _Walk(parser, self._scanner, self.vocabulary.launches, self.markers)
-        dumps = EmbeddedDumps()
+        dumps, losses, launches = (
+            EmbeddedDumps(),
+            LossTracker(name, owner),
+            self.vocabulary.launches,
+        )
         for chunk, may_hit, is_last in _with_last_marked(self._scanner.prepared(chunks, self.jobs)):
             offset, line = walk.offset, walk.line
             hits = walk.read(chunk, may_hit, is_last)
             dumps.offer(chunk, offset, line, any(literal in self.markers for _, literal in hits))
+            losses.add(chunk, offset, line, [end for end, literal in hits if literal in launches])
         log = parser.finish()
+        log.losses = losses.finish()
         self._events += len(log.events)
         dumps.add_to(log)
         return log

@@ -115,7 +115,7 @@ class ProcessSampler:
             if _is_stray_label(line, hosts):
                 line = line._replace(process=_NOBODY)
             line = self.with_owner(line)
-            process, world = _process_of(line)
+            process, world = process_of(line)
             offset = cursor.offset + start
             self.note_process(line, process, offset, world)
             if keep_words and process not in quoted and _is_ordinary(line):
@@ -173,7 +173,7 @@ def _last_progress_time(cursor: Cursor) -> float | None:
     return None
 
 
-def _process_of(line: Line) -> tuple[Process, int | None]:
+def process_of(line: Line) -> tuple[Process, int | None]:
     """Who printed the line, by its labels or its own words, and the world size if it says."""
     found = _SELF.search(line.text, 0, 120) if "ank" in line.text or "ANK" in line.text else None
     if found is None or line.process.rank is not None:
