@@ -103,7 +103,7 @@ SCENES = {
         "long_kernel", says="waiting for rank 1, which is still working", is_fake_only=True
     ),
     "slow-gpu": healthy(
-        "slow_gpu", variables=TIMING, says="is a straggler", since=(2, 5), is_fake_only=True
+        "slow_gpu", variables=TIMING, says="whose GPU is throttled", since=(2, 5), is_fake_only=True
     ),
 }
 

@@ -138,15 +138,6 @@ def test_a_long_silence_of_all_ranks_is_reported_and_never_ended(run):
     assert (document["outcome"], document["ended"], document["notes"]) == ("no-failure", True, [])
 
 
-def test_a_straggler_is_a_note(run):
-    job = run(forked(2, FAULTY, "straggler", 1), "--stall", "4", "--kill-after", "4")
-    assert job.status() == 0
-    document = saved_diagnosis(job.folder)
-    assert document["outcome"] == "no-failure"
-    assert [note.split(" (")[0] for note in document["notes"]] == ["Rank 1"]
-    assert job.err.count("is a straggler") == 1
-
-
 @pytest.fixture
 def small_cgroup():
     """A child of our own memory cgroup, with room for torch but not for a gigabyte more."""

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from firstfault.anomalies import find_anomalies, worded
-from firstfault.anomalies.numerics import with_printed_losses
+from firstfault.anomalies import find_anomalies, with_memory_readings, worded
 from firstfault.api.gather import Gathered, read_inputs
 from firstfault.catalogue.loader import load
 from firstfault.catalogue.matcher import Matcher, vocabulary
@@ -86,9 +85,10 @@ def _judge(
     if diagnosis.cause:
         from firstfault.api.advise import with_advice
 
+        diagnosis = with_memory_readings(diagnosis, found.observations.trends, matcher.causes)
         diagnosis = with_advice(diagnosis, matcher.causes)
     printed = [*non_finite_losses(found.logs, None if found.run_attempts else attempt)]
-    anomalies = with_printed_losses(find_anomalies(found.logs, found.observations), printed)
+    anomalies = find_anomalies(found.observations, printed)
     return replace(
         diagnosis,
         anomalies=tuple(worded(each, matcher.causes, diagnosis.job.setting) for each in anomalies),

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from firstfault.model.anomalies import ObservedAnomaly
 from firstfault.model.events import Event, Process
 from firstfault.model.report import Evidence, Finding, Frame, Skipped
+from firstfault.model.trends import Trends
 
 DEFAULT_GROUP = "0"  # torch's name for the group of all ranks
 
@@ -90,6 +91,7 @@ class Observations:
     progress_after: dict[tuple[str, int | None], int] = field(default_factory=dict)
     mistakes: list[Finding] = field(default_factory=list)  # lint's, in files that came along
     anomalies: list[ObservedAnomaly] = field(default_factory=list)
+    trends: Trends = field(default_factory=Trends)
     notes: list[str] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
 
@@ -105,5 +107,6 @@ class Observations:
         self.progress_after |= other.progress_after
         self.mistakes += other.mistakes
         self.anomalies += other.anomalies
+        self.trends = other.trends if other.trends.ranks else self.trends
         self.notes += other.notes
         self.skipped += other.skipped

@@ -33,6 +33,23 @@ def binary_size(count: float) -> str:
     return size(count, binary=True)
 
 
+def duration(seconds: float) -> str:
+    """`45 s`, `12 min`, `3 h 05 min`."""
+    minutes = round(seconds / 60)
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    if minutes < 60:
+        return f"{minutes} min"
+    return f"{minutes // 60:,} h {minutes % 60:02d} min"
+
+
+def short_time(seconds: float) -> str:
+    """The length of a step or of a part of one, as `4.2 ms`, `115 ms` or `2.31 s`."""
+    if seconds >= 1:
+        return f"{seconds:.{2 * (seconds < 100)}f} s"
+    return f"{1000 * seconds:.{int(0 < seconds < 0.01)}f} ms"
+
+
 def ranges(numbers: Iterable[int], most: int = 8) -> str:
     """`0-3, 7, 8`; past `most` ranges, the rest is counted."""
     runs: list[list[int]] = []

@@ -20,6 +20,8 @@ class _TorchImportHook:
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if name in ("torch", "torch.distributed"):
             _on_torch_import(self.archive)
+        elif name == "torch.optim.sgd":  # by now, the optimizers' base class is whole
+            _count_steps()
 
 
 def install(archive: str) -> None:
@@ -31,6 +33,7 @@ def install(archive: str) -> None:
         sys.meta_path.insert(0, _TorchImportHook(archive))
         if "torch" in sys.modules:
             _on_torch_import(archive)
+            _count_steps()
         elif environment.names_a_rank() and not environment.is_inherited():
             _start_early(archive)
         elif not environment.is_inherited():
@@ -81,6 +84,13 @@ def _on_torch_import(archive: str) -> None:
         _start(archive)
         if _started:
             sys.modules[f"{__package__}.rank"].start_sampling()
+    except Exception:
+        pass
+
+
+def _count_steps() -> None:
+    try:  # noqa: SIM105
+        sys.modules[f"{__package__}.steps"].install()  # which is loaded only with a probe
     except Exception:
         pass
 

@@ -121,8 +121,10 @@ class GroupCounters:
 
         Each read hands the GIL over and back, so a steady job is read only up to a first change.
         """
-        has_moved = False
+        has_moved, is_skipping, busiest = False, False, self._busiest()
         for at, backend in enumerate(list(self.backends)):
+            if is_skipping and backend != busiest:
+                continue
             try:
                 own = groups[backend.group]._get_backend(backend.device)
                 number = int(own._get_sequence_number_for_group())
@@ -131,9 +133,16 @@ class GroupCounters:
             if number != self.entered[backend]:
                 self.entered[backend], has_moved = number, True
                 self.backends.insert(0, self.backends.pop(at))
-                if at == 0 and self._steady > _SETTLED_SAMPLES:
-                    break
+                is_skipping = is_skipping or (at == 0 and self._steady > _SETTLED_SAMPLES)
         return has_moved
+
+    def _busiest(self) -> Backend | None:
+        return max(self.entered, key=self.entered.__getitem__, default=None)
+
+    def pace(self) -> tuple[str, int]:
+        """The group with the most collectives, which is always read, and their count."""
+        busiest = self._busiest()
+        return (f"{busiest.group} {busiest.kind}", self.entered[busiest]) if busiest else ("", 0)
 
     def is_open(self, recorder: str | None = None) -> bool:
         """Whether work seems unfinished. It can end out of order, so this is only a hint."""
@@ -147,6 +156,10 @@ class GroupCounters:
         """Whether it is in a collective. Only NCCL's timing tells where the GPU itself is."""
         timed = [numbers for numbers in self.status.values() if numbers[1]]
         return any(started != done for _, started, done in timed) if timed else self.is_open()
+
+    def is_timed(self) -> bool:
+        """Whether the start of a collective is known, as under TORCH_NCCL_ENABLE_TIMING."""
+        return any(kind == "nccl" and numbers[1] for (kind, _), numbers in self.status.items())
 
     def is_launching(self) -> bool:
         """Whether NCCL has not been given a collective that was called: it may be connecting."""

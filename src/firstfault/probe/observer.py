@@ -9,7 +9,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from . import collectives, environment, stacks, threads
+from . import collectives, environment, profiler, stacks, threads
 
 _LAUNCHERS = frozenset(
     {
@@ -51,6 +51,7 @@ class Observer:
         self._main_check = threads.MainThreadCheck()
         self._counters = collectives.GroupCounters()
         self._loader = LoaderWorker(stall)
+        self.profiler = profiler.Profiler(self._sampler)
         self._signature: object = None
         self._since_progress = 0.0
         self._last = time.monotonic()
@@ -87,6 +88,7 @@ class Observer:
             thread=threads.native_id(sample.thread),
         )
         self._measure(call)
+        self._report_steps()
         if self._since_progress >= _DUMP_AFTER:
             error = stacks.being_handled(sample.thread)
             state["handling"] = None if error is None else _describe_once(error, state["handling"])
@@ -107,7 +109,13 @@ class Observer:
             self._identify([], None)
         if state["role"]:
             self._measure(None)
+            self._report_steps()
             state.update(stack=[], call=None, sync=None, open=False)
+
+    def _report_steps(self) -> None:
+        if self.state["role"] == "rank":
+            self.state["profile"] = self.profiler.report(*self._counters.pace())
+            self.state["children"] = profiler.child_processes()
 
     def _identify(self, stack: stacks.Stack, call: str | None) -> None:
         """Find the process's role and rank, until torch.distributed has given them."""
@@ -164,6 +172,7 @@ class Observer:
                 collectives=sum(counters.entered.values()),
                 open=counters.is_open(),
                 inside=counters.is_inside(),
+                timed=counters.is_timed(),
                 launching=counters.is_launching(),
                 blocked=None,
                 counters=[],

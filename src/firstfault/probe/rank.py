@@ -9,6 +9,7 @@ import json
 import os
 import signal
 import sys
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -67,14 +68,31 @@ class Probe:
     def _sample_forever(self) -> None:
         with suppress(OSError), open("/proc/thread-self/comm", "w") as name:
             name.write("firstfault")  # as `top -H` shows it
-        while not self.wake_up.acquire(True, _HEARTBEAT if self._is_watched else 2 * _HEARTBEAT):
+        profiler = self.observer.profiler
+        due = time.monotonic() + self._heartbeat
+        while True:
+            pause = profiler.next_pause() if profiler.is_on else due - time.monotonic()
+            if self.wake_up.acquire(True, min(max(pause, 0.0), self._heartbeat)):
+                return
             self._garbage.postpone()
             with self.busy, suppress(Exception):
-                if not self.is_finished:
-                    self.observer.sample()
-                    self._report()
-                    self._collect_if_asked()
+                if profiler.is_on and not self.is_finished:
+                    profiler.sample()
+            if time.monotonic() + pause / 2 >= due:
+                self._beat()
+                due = time.monotonic() + self._heartbeat
             self._garbage.resume()
+
+    def _beat(self) -> None:
+        with self.busy, suppress(Exception):
+            if not self.is_finished:
+                self.observer.sample()
+                self._report()
+                self._collect_if_asked()
+
+    @property
+    def _heartbeat(self) -> float:
+        return _HEARTBEAT if self._is_watched else 2 * _HEARTBEAT
 
     @property
     def _is_watched(self) -> bool:

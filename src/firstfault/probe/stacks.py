@@ -26,7 +26,7 @@ LAUNCHER_FILES = (
     "deepspeed/launcher/runner.py",
     "accelerate/commands/launch.py",
 )
-_LOADER = "torch/utils/data/dataloader.py"
+LOADER = "torch/utils/data/dataloader.py"
 _SPAWN = "torch/multiprocessing/spawn.py"
 _OUTERMOST, _INNERMOST = 20, 60
 _MOST_TEXT, _MOST_CHAINED = 4000, 4
@@ -86,7 +86,7 @@ def may_launch_collectives(stack: Stack) -> bool:
 
 def waits_for_loader(stack: Sequence[tuple[str, int, str]]) -> bool:
     """Whether it waits for a batch from a DataLoader's worker processes."""
-    return any(name == "_try_get_data" and file.endswith(_LOADER) for file, _, name in stack)
+    return any(name == "_try_get_data" and file.endswith(LOADER) for file, _, name in stack)
 
 
 def in_loader_worker(stack: Sequence[tuple[str, int, str]]) -> Stack:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from functools import lru_cache
 from types import CodeType, FrameType
@@ -44,6 +45,7 @@ class Sampler:
     def __init__(self, main: int) -> None:
         self.main = main
         self._trainer: int | None = None  # the thread last seen to wait for ranks or the GPU
+        self._working = main
 
     def sample(self) -> Sample:
         found = {
@@ -62,8 +64,20 @@ class Sampler:
             holds_up_main = holds_up_main and stacks.is_in_backward(own.stack)
             thread, own = other, found.pop(other)
             stack += own.stack
+        self._working = self.main if holds_up_main else thread  # autograd's is followed anew
         polls = "is_completed" in own.code.co_names
         return Sample(stack, thread, holds_up_main, _synchronizing_call(own), polls)
+
+    def glance(self, *, follows_backward: bool) -> Sample:
+        """A cheaper sample, of the one thread that worked at the last full one."""
+        frame = sys._current_frames().get(self._working)
+        if frame is None:
+            return self.sample()
+        own = _ThreadView(stacks.of_frame(frame), frame.f_code, frame.f_lasti, None)
+        del frame
+        if follows_backward and stacks.is_in_backward(own.stack):
+            return self.sample()
+        return Sample(own.stack, self._working, False, _synchronizing_call(own), False)
 
     def _awaited(self, own: _ThreadView, others: dict[int, _ThreadView]) -> int | None:
         """The thread that `own` waits for, if any."""
@@ -137,6 +151,30 @@ def _is_ours(frame: FrameType) -> bool:
     while frame.f_back is not None:
         frame = frame.f_back
     return frame.f_globals.get("__package__") == __package__
+
+
+class SpinCheck:
+    """Tells whether a thread runs native code just now, as it does while it waits for the GPU.
+
+    Our thread has the GIL, so one that runs Python, or makes only short calls, sleeps by now.
+    """
+
+    def __init__(self) -> None:
+        self._libc: Any = None
+
+    def is_running(self, thread: int) -> bool:
+        """Whether the kernel has it as running. In doubt, it is."""
+        ctypes: Any = sys.modules.get("ctypes")
+        if self._libc is None and hasattr(ctypes, "PyDLL"):
+            # Python's own calls would let go of the GIL.
+            self._libc, self._text = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
+        path = f"/proc/self/task/{native_id(thread)}/stat".encode()
+        number = self._libc.open(path, os.O_RDONLY | os.O_CLOEXEC) if self._libc else -1
+        if number < 0:
+            return True
+        size = self._libc.read(number, self._text, ctypes.c_size_t(len(self._text)))
+        self._libc.close(number)
+        return size <= 0 or self._text.raw[:size].rpartition(b") ")[2][:1] not in (b"S", b"D")
 
 
 class MainThreadCheck:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Literal, get_args
 
 from firstfault.model.triage import BlamedHost, CauseCount, Failure, TimeLost, Triage, TriagedJob
-from firstfault.model.words import counted
+from firstfault.model.words import counted, duration
 from firstfault.render import wording
 from firstfault.render.markdown import MarkdownBuilder, code, inline
 from firstfault.render.printable import (
@@ -17,7 +17,7 @@ from firstfault.render.printable import (
     shorten_end,
 )
 from firstfault.render.text import TextBuilder
-from firstfault.render.wording import Tone, duration, frame_text
+from firstfault.render.wording import Tone, frame_text
 
 _MOST_CAUSES = 10
 _MOST_HOSTS = 8

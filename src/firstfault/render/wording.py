@@ -24,7 +24,7 @@ from firstfault.model.report import (
     Skipped,
     TimelineEntry,
 )
-from firstfault.model.words import counted, name_hosts, name_ranks, ranges, size
+from firstfault.model.words import counted, duration, name_hosts, name_ranks, ranges, size
 
 Tone = Literal["bad", "unsure", "good"]
 
@@ -332,15 +332,6 @@ def severity(finding: Finding) -> str:
 
 def by_severity(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda found: SEVERITIES.index(severity(found)))
-
-
-def duration(seconds: float) -> str:
-    minutes = round(seconds / 60)
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    if minutes < 60:
-        return f"{minutes} min"
-    return f"{minutes // 60:,} h {minutes % 60:02d} min"
 
 
 class Truncator:

@@ -214,7 +214,7 @@ def _prepare_attempt(folder: Path, group: int | None) -> None:
         raise OSError(errno.EPERM, "it belongs to another user")
     if group is not None:
         sharing.open_attempt(folder, group)
-    of_monitors = files.NODES, files.ALERTS, files.PROVENANCE
+    of_monitors = files.NODES, files.ALERTS, files.HISTORY, files.PROVENANCE
     for name in (*of_monitors, layout.LOGS, layout.EXITS, layout.CLAIMS):
         files.make_folder(folder / name, exist_ok=True)
 

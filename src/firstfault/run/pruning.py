@@ -35,7 +35,7 @@ _IN_AN_ATTEMPT = re.compile(
             rf"{layout.LOGS}/(?:{_WRITER}\.(?:part\d+|after-stop)\.log)?",
             rf"{layout.EXITS}/(?:{_WRITER}\.exit\d+(?:\.signal\d+)?)?",
             rf"{layout.CLAIMS}/(?:[^/]+/)?",
-            rf"{files.NODES}/(?:{_WRITER}\.json)?",
+            rf"(?:{files.NODES}|{files.HISTORY})/(?:{_WRITER}\.json)?",
             rf"{files.PROVENANCE}/(?:(?:[0-9a-f]+|{files.EARLY}{_WRITER})\.json)?",
             rf"{files.ALERTS}/(?:{_WRITER})?",
         ]

@@ -157,8 +157,6 @@ def train(rank, size):
             start_early(rank, tensor)
         if FAULT == "checkpoints" and step in (2, 6) and rank == CULPRIT:
             evaluate() if step == 2 else time.sleep(2.8)
-        if FAULT == "straggler":
-            time.sleep(1.0 if rank == CULPRIT else 0)
         if FAULT == "recv":
             if step == FAULTY_STEP and rank == CULPRIT:
                 save_checkpoint()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import resource
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +11,7 @@ from firstfault.check.node.machine import Machine, read
 from firstfault.check.results import Results, passed, skipped
 from firstfault.model.report import Severity
 from firstfault.model.words import binary_size, counted
+from firstfault.probe.system import memory as system_memory
 from firstfault.read.cores import usable_cores
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -57,20 +57,13 @@ def open_files(machine: Machine, world_size: int) -> Results:
 
 def memory(machine: Machine, processes: int) -> Results:
     """Test the RAM that is available within the limits of this process's cgroups."""
-    available = _field(machine.read("/proc/meminfo"), "MemAvailable:")
-    if available is None:
+    meminfo = machine.read("/proc/meminfo")
+    if "MemAvailable:" not in meminfo:
         return skipped("RAM", "/proc/meminfo cannot be read")
-    free = available * 1024
+    free, limit, is_cgroup = system_memory.room(meminfo, _cgroups(machine, "memory"))
     measured = f"{binary_size(free)} available"
-    for folder in _cgroups(machine, "memory"):
-        limit = _number(folder, "memory.max", "memory.limit_in_bytes")
-        # The kernel takes the page cache back, so only the rest counts as used.
-        usage = read(folder / "memory.stat")
-        used = sum(_field(usage, name) or 0 for name in ("anon", "total_rss"))
-        used += _field(usage, "total_shmem") or _field(usage, "shmem") or 0
-        if limit is not None and limit - used < free:
-            free = max(limit - used, 0)
-            measured = f"{binary_size(free)} left under a cgroup limit of {binary_size(limit)}"
+    if is_cgroup:
+        measured = f"{binary_size(free)} left under a cgroup limit of {binary_size(limit)}"
     if free < RAM_FOR_A_PROCESS * processes:
         text = f"{measured}, for {counted(processes, 'process')}"
         return machine.problem("memory-low", "warning", text, sure=False)
@@ -152,8 +145,3 @@ def _cgroups(machine: Machine, controller: str) -> Iterator[Path]:
 def _number(folder: Path, *names: str) -> int | None:
     texts = (read(folder / name) for name in names)
     return next((int(text) for text in texts if text.isdecimal() and int(text) < NO_LIMIT), None)
-
-
-def _field(text: str, name: str) -> int | None:
-    found = re.search(rf"^{name}\s+(\d+)", text, re.MULTILINE)
-    return int(found[1]) if found else None

@@ -36,7 +36,7 @@ _MOST_PROCESSES = 256
 _RECOVERY_ACTION, _RESET_OR_REBOOT = 230, (1, 2)
 
 
-class _Poller(threading.Thread):
+class Poller(threading.Thread):
     """A thread that the monitor's loop never waits for, because a driver or firmware may hang."""
 
     def __init__(self) -> None:
@@ -64,6 +64,8 @@ class GpuReadings:
         self.number, self.handle, self.uuid, self.bus = number, handle, "", ""
         self.is_shared = False  # with other jobs, whose work would pass for this one's
         self.readings: deque[tuple[float, int, int]] = deque(maxlen=_READINGS)
+        self.load: tuple[int, int] | None = None  # the last, as `Nvml.utilization` gives it
+        self.memory = self.capacity = 0  # bytes
         self.throttled: deque[str | None] = deque(maxlen=_READINGS)
 
     @property
@@ -107,7 +109,7 @@ def gpu_of(
     return next((gpu for gpu in gpus if gpu.uuid.startswith(name)), None)
 
 
-class GpuPoller(_Poller):
+class GpuPoller(Poller):
     """Reads the load and the faults of the GPUs of `users`, which the monitor's loop sets."""
 
     def __init__(self) -> None:
@@ -151,6 +153,10 @@ class GpuPoller(_Poller):
                 self._place_ranks(nvml)
                 for gpu in set(self.by_pid.values()):
                     self._read(nvml, gpu)
+            for gpu in set(self.by_pid.values()):
+                with contextlib.suppress(NvmlError):
+                    gpu.load = nvml.utilization(gpu.handle)
+                    gpu.memory, gpu.capacity = nvml.memory(gpu.handle)
             self._calling_since, self._rounds = None, self._rounds + 1
             time.sleep(_QUICK)
 
@@ -221,7 +227,7 @@ class GpuPoller(_Poller):
             self.events = [*others, {**event, "time": time.time()}][-_MOST_EVENTS:]
 
 
-class RdmaPoller(_Poller):
+class RdmaPoller(Poller):
     """Finds the RDMA ports that have gone down, and the error counters that have risen."""
 
     def __init__(self, root: Path = _PORTS) -> None:
@@ -325,6 +331,11 @@ class Nvml:
         """The percentages of the last moment in which a kernel ran, and memory was accessed."""
         kernels, memory = self._get("nvmlDeviceGetUtilizationRates", (c_uint * 2)(), c_void_p(gpu))
         return kernels, memory
+
+    def memory(self, gpu: int) -> tuple[int, int]:
+        """The bytes that are in use, and those that it has in all."""
+        total, _, used = self._get("nvmlDeviceGetMemoryInfo", (c_ulonglong * 3)(), c_void_p(gpu))
+        return used, total
 
     def clock_reasons(self, gpu: int) -> int:
         # Its newer name, with "Event", is missing from drivers before 535.

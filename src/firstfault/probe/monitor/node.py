@@ -11,14 +11,17 @@ from typing import Any
 
 from ..connection import node_tag
 from ..system import processes
-from ..system.files import ALERTS, NODES, file_name, read_json, write_json, write_private
+from ..system.files import ALERTS, HISTORY, NODES, file_name, read_json, write_json, write_private
 from .hardware import GpuPoller, GpuUser, RdmaPoller
+from .memory import MemoryPoller
 from .process import MonitoredProcess
 from .provenance import ProvenanceWriter
 
 _MOST_ENDED, _MOST_OOM_KILLS = 512, 16
 _SHORTEST_PERIOD = 0.2
 _WRITES_A_SECOND = 500  # by all nodes together, were each to have 8 ranks
+_EARLY_PERIOD = 2.0
+_HISTORY_PERIOD, _HISTORIES_A_SECOND = 60.0, 10
 _CLOCK_NOISE = 2.0
 
 
@@ -30,6 +33,7 @@ class MonitoredNode:
         self.oom_kills: list[dict[str, Any]] = []
         self.idle = 0.0  # seconds for which nothing of the job has worked here, if that is watched
         self.gpus, self.rdma = GpuPoller(), RdmaPoller()
+        self.memory = MemoryPoller()
         self.has_collected = False  # the evidence that is taken only before the job is ended
         self._oom_counts: dict[Path, int] = {}
 
@@ -63,7 +67,10 @@ class MonitoredNode:
             self.oom_kills = []
 
     def watch_hardware(self, *, is_urgent: bool) -> None:
-        """Tell the threads that read NVML and sysfs which ranks use a GPU."""
+        """Tell the threads that read memory, NVML and sysfs which ranks to look at."""
+        self.memory.ranks = self.ranks()
+        if self.memory.ranks:
+            self.memory.start_once()
         users = [each for each in self.ranks() if each.reported.get("cuda") and not each.ending]
         self.gpus.users = [
             GpuUser(each.pid, each.reported.get("local_rank"), each.reported.get("visible_gpus"))
@@ -118,6 +125,7 @@ class MonitoredNode:
         tables: dict[str, dict[str, tuple[int, Any]]] = {
             name: {} for name in ("stacks", "counters", "traces")
         }
+        frames: dict[tuple[str, int, str], int] = {}
 
         def index(table: str, value: Any) -> int:
             known = tables[table]
@@ -131,6 +139,9 @@ class MonitoredNode:
             activity["traces"] = index("traces", activity["traces"])
             return document
 
+        def trends(process: MonitoredProcess) -> dict[str, Any]:
+            return process.trends(lambda frame: frames.setdefault(frame, len(frames)))
+
         def first(field: str) -> Any:
             values = (each.reported.get(field) for each in (*ranks, *self.members))
             return next(filter(None, values), None)
@@ -139,10 +150,12 @@ class MonitoredNode:
         # A job without ranks still has a program, which may crash.
         others = [each for each in self._with_role("other") if each.failed]
         return {
-            "ranks": [entry(process) for process in ranks],
+            "ranks": [{**entry(process), **trends(process)} for process in ranks],
             "launchers": [entry(process) for process in self.launchers()],
             "others": [entry(process) for process in others[-4:]],
             **{name: [value for _, value in known.values()] for name, known in tables.items()},
+            "frames": list(frames),
+            "memory": self.memory.document(),
             "oom_kills": self.oom_kills,
             "idle": round(self.idle, 2),
             "collected": self.has_collected,
@@ -175,12 +188,15 @@ class NodeFile:
         self.host = socket.gethostname()
         self.name = file_name(self.host, node_tag())
         self.path = folder / NODES / f"{self.name}.json"
+        self.history = folder / HISTORY / f"{self.name}.json"
         self.alert = folder / ALERTS / self.name
         self.interval = min(max(stall / 6, 0.5), 30.0)
         self.alerting = False
         self._beat = int(time.time() * 1000)  # also differs from that of an earlier monitor
         self._written = float("-inf")
         self._written_summary: object = None
+        self._history_written: tuple[float, object] = (time.monotonic(), None)
+        self._started = time.monotonic()
         self._skew = 0.0
         self._provenance = ProvenanceWriter(folder)
         earlier = read_json(self.path) or {}
@@ -201,6 +217,7 @@ class NodeFile:
             self._keeps_earlier_ranks = False
             with contextlib.suppress(OSError):
                 self._write(closing)
+                self._write_history()
         has_waiter = any(each.waited >= self.stall for each in self.node.members)
         stood = (each.stood for each in self.node.ranks() if not each.ending)
         self._set_alert(has_waiter or min(stood, default=0.0) >= self.stall)
@@ -225,10 +242,27 @@ class NodeFile:
     def _period(self) -> float:
         """The seconds between two writes, which is less around a stall."""
         ranks = [each for each in self.node.ranks() if not each.ending]
-        if not any(each.stopped or each.timers.since_progress >= self.stall / 2 for each in ranks):
-            return self.interval
-        nodes = max(each.reported.get("world_size") or 0 for each in ranks) / 8
-        return min(self.interval, max(1.0, nodes / _WRITES_A_SECOND))
+        if any(each.stopped or each.timers.since_progress >= self.stall / 2 for each in ranks):
+            return min(self.interval, max(1.0, self._nodes / _WRITES_A_SECOND))
+        # A job that has just begun is looked at most, and its numbers change fastest.
+        early = max((time.monotonic() - self._started) / 10, _EARLY_PERIOD)
+        return min(self.interval, max(early, 10 * self._nodes / _WRITES_A_SECOND))
+
+    @property
+    def _nodes(self) -> float:
+        sizes = (each.reported.get("world_size") or 0 for each in self.node.ranks())
+        return max(sizes, default=0) / 8
+
+    def _write_history(self) -> None:
+        """Write the history now and then, when a first rank fails, and when the last one ends."""
+        ranks, now = self.node.ranks(), time.monotonic()
+        stage = any(each.failed for each in ranks), any(each.active for each in ranks)
+        period = min((now - self._started) / 4, _HISTORY_PERIOD) + self._nodes / _HISTORIES_A_SECOND
+        written, written_stage = self._history_written
+        if ranks and (stage != written_stage or now - written >= period):
+            self._history_written = now, stage
+            entries = [each.history() for each in ranks]
+            write_json(self.history, {"skew": self._skew, "ranks": entries})
 
     def _write(self, closing: bool) -> None:
         self._beat += 1

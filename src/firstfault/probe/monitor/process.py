@@ -8,13 +8,15 @@ import os
 import re
 import threading
 import time
-from typing import Any
+from typing import Any, Callable
 
 from .. import stacks
 from ..stacks import Stack
 from ..system import processes, py_spy
 from .activity import WorkMeter
 from .hardware import GpuReadings
+from .memory import MemoryHistory
+from .rhythm import Frame, RhythmMeter
 from .waiting import ThreadLoad, WaitEvidence, awaited
 
 _TWO_HEARTBEATS, _THREE_HEARTBEATS = 0.9, 1.5
@@ -150,7 +152,8 @@ class MonitoredProcess:
         self.outside = OutsideView(pid, self.timers)
         self._progressed_at = time.time()
         self._exited_at: float | None = None  # when its exit handlers ran
-        self._pace = dict.fromkeys(("samples", "waits", "distinct_waits", "unseen"), 0)
+        self.rhythm, self.memory = RhythmMeter(), MemoryHistory()
+        self._unseen = 0  # the collectives that it may have entered since its last report
         self._last_wait: tuple[float, dict[str, Any]] | None = None  # its time and activity
         self._final_activity: dict[str, Any] | None = None
         self._activity_before_stop: dict[str, Any] | None = None
@@ -181,7 +184,7 @@ class MonitoredProcess:
         """Take in a report, which holds the fields that have changed."""
         timers, reported, has_progressed = self.timers, self.reported, "progress" in changes
         if self.active and "error" not in changes:
-            self._count_sample(changes)
+            self._follow_steps(changes)
         if has_progressed and self.active:
             timers.note_progress()
             self._progressed_at, self.work.worked, self.work.wrote = time.time(), None, None
@@ -205,16 +208,19 @@ class MonitoredProcess:
         if changes.get("orderly"):
             self._exited_at = time.time()
 
-    def _count_sample(self, changes: dict[str, Any]) -> None:
-        """Count how often the rank is found in a collective, which shows stragglers."""
-        now, pace = {**self.reported, **changes}, self._pace
-        if not now.get("collectives") or changes.get("orderly"):
-            return
-        waits = bool(now.get("inside") or now.get("call"))
-        pace["samples"] += 1
-        pace["waits"] += waits
-        pace["distinct_waits"] += waits and "progress" in changes
-        pace["unseen"] = now["collectives"] - self.reported.get("collectives", 0)
+    def _follow_steps(self, changes: dict[str, Any]) -> None:
+        """Add a report's steps and samples to the history, with what NCCL and NVML show."""
+        now, profile = {**self.reported, **changes}, changes.get("profile")
+        if now.get("collectives") and not changes.get("orderly"):
+            self._unseen = now["collectives"] - self.reported.get("collectives", 0)
+        if profile:
+            if profile["phase"] != self.rhythm.phase:
+                self.rhythm = RhythmMeter(profile["phase"])
+            self.rhythm.take(profile)
+            self.rhythm.count(looks=1, inside=int(bool(now.get("inside"))))
+        if profile and self.gpu and self.gpu.load and not (self.shares_gpu or self.gpu.is_shared):
+            busy, traffic = (percent / 100 for percent in self.gpu.load)
+            self.rhythm.count(readings=1, busy=busy, traffic=traffic, traffic_squares=traffic**2)
 
     def tick(self, seconds: float, spy: str | None) -> None:
         """Let time pass, and look from outside at a process that has stopped reporting."""
@@ -386,6 +392,24 @@ class MonitoredProcess:
             "handling": reported.get("handling"),
         }
 
+    def trends(self, index: Callable[[Frame], int]) -> dict[str, Any]:
+        """The fields of a rank's entry that tell of its steps and its memory."""
+        clock = time.time() - time.monotonic()
+        rhythm = self.rhythm.document(index, clock, is_final=not self.active)
+        memory = self.memory.document(clock)
+        facts = {name: bool(self.reported.get(name)) for name in ("cuda", "timed")}
+        capacity = self.gpu.capacity if self.gpu else 0
+        return {
+            "rhythm": rhythm and {**rhythm, **facts},
+            "memory": memory and {**memory, "gpu_capacity": capacity},
+        }
+
+    def history(self) -> dict[str, Any]:
+        """Its entry in the node's history."""
+        clock = time.time() - time.monotonic()
+        series = {"steps": self.rhythm.history(clock), "memory": self.memory.history(clock)}
+        return {"rank": self.rank, **series}
+
     def document(self) -> dict[str, Any]:
         """Its entry in the node's file. docs/run-folder.md describes the fields."""
         reported, activity = self.reported, dict(self._final_activity or self._activity())
@@ -401,6 +425,6 @@ class MonitoredProcess:
             "throttled": self.gpu and self.gpu.throttling,
             "progressed": round(self._progressed_at, 2),
             "scene": activity,
-            "pace": {**self._pace, "collectives": reported.get("collectives", 0)},
+            "pace": {"unseen": self._unseen, "collectives": reported.get("collectives", 0)},
             "ending": self.ending or (self._exited_at and leaving),
         }

@@ -13,6 +13,7 @@ from typing import Any
 LAUNCH = "launch.json"
 NODES = "nodes"
 ALERTS = "alerts"
+HISTORY = "history"
 PROVENANCE = "provenance"
 EARLY = "early-"  # begins the name of the record of a process that failed before it had a probe
 COLLECT = "collect.json"

@@ -194,9 +194,11 @@ class OutputFollower:
     def __init__(self) -> None:
         self._sizes: dict[Path, int] = {}
         self._seen: dict[str, None] = {}  # the oldest first
+        self.fresh: list[tuple[float, bytes]] = []  # the last call's new ends, with their mtimes
 
     def has_advanced(self, paths: Iterable[Path]) -> bool:
         """Whether any of the files has gained a line with a new fingerprint since the last call."""
+        self.fresh = []
         fingerprints = [fingerprint(line) for path in paths for line in self._new_lines(path)]
         unseen = [each for each in fingerprints if each and each not in self._seen]
         self._seen.update(dict.fromkeys(unseen))
@@ -211,7 +213,8 @@ class OutputFollower:
                 if size == self._sizes.get(path):
                     return []
                 self._sizes[path], start = size, file.seek(max(size - _TAIL, 0))
-                lines = file.read(size - start).decode(errors="replace").splitlines()
+                self.fresh.append((os.fstat(file.fileno()).st_mtime, file.read(size - start)))
         except OSError:
             return []
+        lines = self.fresh[-1][1].decode(errors="replace").splitlines()
         return (lines[1:] if start else lines)[-_MOST_LINES:]

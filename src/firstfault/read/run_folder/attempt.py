@@ -10,11 +10,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from msgspec import ValidationError, convert
+
 from firstfault.model.report import Skipped
 from firstfault.probe.system.files import LAUNCH, NODES, STOP, names_in, read_json
 from firstfault.read.run_folder import layout
 from firstfault.read.run_folder.layout import RESTART, STALL, Exit
-from firstfault.read.run_folder.state import NodeState, ProcessState, parse_node
+from firstfault.read.run_folder.state import NodeState, ProcessState, Seconds, parse_node
 
 _DEFAULT_STALL = 60.0
 
@@ -31,6 +33,7 @@ class AttemptState:
     silent: set[str] = field(default_factory=set)  # nodes whose files have stopped changing
     idle_for: float = 0.0  # under --kill-idle, once nothing has worked for --kill-after seconds
     output_age: float = math.inf  # seconds since the job's output last said something new
+    printed: Sequence[tuple[float, int]] = ()  # times, and the step that the job printed then
     logs: dict[str, list[Path]] = field(default_factory=dict)  # by wrapper
     exits: dict[str, Exit] = field(default_factory=dict)
     stopped_for: str | None = None
@@ -185,7 +188,9 @@ def _add(state: AttemptState, folder: Path) -> None:
         name.removesuffix(".json"): read_json(folder / NODES / name)
         for name in names_in(folder / NODES)
     }
-    watched = frozen or optional(layout.WATCH)  # what only a wrapper that looks again can tell
+    heartbeat = optional(layout.WATCH)
+    watched = frozen or heartbeat  # what only a wrapper that looks again can tell
+    state.printed = state.printed or printed_steps(heartbeat)
     silent = _mapping(watched.get("silent"))
     for name, document in documents.items():
         file = os.path.join(folder, NODES, f"{name}.json")  # noqa: PTH118
@@ -208,6 +213,14 @@ def _add(state: AttemptState, folder: Path) -> None:
             why = "its middle was dropped, to bound the folder's size"
             state.skipped.append(Skipped(f"the output of {wrapper}", why))
     state.exits.update(layout.exits(names_in(folder / layout.EXITS)))
+
+
+def printed_steps(heartbeat: Mapping[str, Any]) -> list[tuple[float, int]]:
+    """The steps that a leading watcher saw in the output, with their times."""
+    try:
+        return convert(heartbeat.get("printed", ()), list[tuple[Seconds, int]])
+    except ValidationError:
+        return []
 
 
 def _mapping(value: Any) -> Mapping[str, Any]:

@@ -58,7 +58,7 @@ def missing_ranks(state: AttemptState) -> str | None:
 
 
 def straggler(state: AttemptState) -> str | None:
-    """Ranks that are rarely found in a collective, while the others mostly are, again and again."""
+    """Ranks that were rarely found in a collective, by the counts that the first release stored."""
     sampled = [each for each in state.ranks if each.wait_counters.samples >= _LEAST_SAMPLES]
     slow = [each for each in sampled if _share(each) <= _STRAGGLER_SHARE]
     rest = [each for each in sampled if _share(each) > _STRAGGLER_SHARE]

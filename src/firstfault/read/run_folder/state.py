@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from firstfault.model.events import Process
 from firstfault.model.observations import Collective, Condition
 from firstfault.model.report import Frame
+from firstfault.model.trends import Memory, NodeMemory, Rhythm
 from firstfault.read.dumps.flight import entries
 
 _MOST_RANKS = 1 << 20
@@ -102,9 +103,10 @@ class WaitCounters(Struct):
 
     collectives: int
     unseen: int  # how many more it may have entered after its last report
-    samples: int
-    waits: int  # the samples that found it in a collective
-    distinct_waits: int
+    # What the first release stored in place of `rhythm`.
+    samples: int = 0
+    waits: int = 0  # the samples that found it in a collective
+    distinct_waits: int = 0
 
 
 class ProcessState(Struct):
@@ -122,6 +124,8 @@ class ProcessState(Struct):
     gpu: int | None = None  # as NVML numbers it
     throttled: str | None = None  # by what
     progressed: Seconds = 0.0  # when it last made progress
+    rhythm: Rhythm | None = None
+    memory: Memory | None = None
 
     @property
     def active(self) -> bool:
@@ -196,6 +200,8 @@ class NodeState(Struct):
     has_collected: bool = field(default=False, name="collected")  # the evidence, before a stop
     blind_spot: str | None = None  # why its torch does not tell which operations have finished
     nvml: str | None = None  # "absent", "refused" or "hung"
+    frames: Stack = ()  # those that the ranks' `rhythm` points to
+    memory: NodeMemory | None = None
     gpu_events: tuple[GpuEvent, ...] = ()
     port_events: tuple[PortEvent, ...] = field(default=(), name="rdma_events")
 
@@ -231,9 +237,10 @@ def _node(name: str, file: str, document: Mapping[str, Any]) -> NodeState:
         }
         parsed = convert({**stored, **derived, "node": name, "file": file}, ProcessState)
         parsed.progressed += skew
-        for end in (parsed.error, parsed.ending):
-            if end:
-                end.time += skew
+        rhythm, growth = parsed.rhythm, parsed.memory.growth if parsed.memory else ()
+        for timed in (parsed.error, parsed.ending, rhythm, rhythm and rhythm.change, *growth):
+            if timed:
+                timed.time += skew
         return parsed
 
     roles = {key: [*map(process_state, document[key])] for key in ("ranks", "launchers", "others")}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from firstfault.model.triage import BlamedHost, CauseCount, Failure, Triage, TriagedJob
-from firstfault.model.words import counted
+from firstfault.model.words import counted, duration
 from firstfault.render import triage as words
 from firstfault.render import wording
 from firstfault.render.html import quote
@@ -105,7 +105,7 @@ def _jobs(jobs: Sequence[TriagedJob], anchors: dict[str, str]) -> Markup:
             words.job_result(job),
             job.cause_id and tag("a", job.cause_id, href=f"#{anchors[job.cause_id]}"),
             wording.who(job.ranks, job.hosts),
-            "" if job.seconds is None else wording.duration(job.seconds),
+            "" if job.seconds is None else duration(job.seconds),
         )
         for job in jobs
     )

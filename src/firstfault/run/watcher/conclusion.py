@@ -22,6 +22,7 @@ from firstfault.run.control_pipe import send, warn
 from firstfault.run.folder import LONGEST_LEADER_SILENCE, AttemptFolder, pause
 from firstfault.run.supervisor import STOPS
 from firstfault.run.watcher import reports, restarts, sweep
+from firstfault.run.watcher.anomalies import AnomalyAnnouncer
 from firstfault.run.watcher.tracking import NodeTracker, silence_limit
 
 _VERDICT_TIMEOUT = 60.0
@@ -144,7 +145,9 @@ def _close_success(attempt: AttemptFolder, unrecorded: Observations | None) -> N
     if diagnosis.cause:
         reports.show(attempt, diagnosis, "the command exited with status 0, but a rank failed")
         send(failed=True)
-    elif attempt.heartbeat().get("reported"):
+        return
+    AnomalyAnnouncer(attempt, attempt.heartbeat()).update(diagnosis.anomalies, has_ended=True)
+    if attempt.heartbeat().get("reported"):
         warn("progress resumed and the job ended well; the report above is withdrawn")
     elif attempt.identity.earlier:
         warn("it was restarted, and the job ended well")

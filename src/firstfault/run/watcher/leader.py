@@ -14,14 +14,15 @@ from firstfault.model.words import name_hosts, ranges
 from firstfault.probe.system import files
 from firstfault.probe.system.files import RAS_REPORT, RAS_REQUEST, names_in
 from firstfault.read.run_folder import layout, notes
-from firstfault.read.run_folder.attempt import AttemptState
+from firstfault.read.run_folder.attempt import AttemptState, printed_steps
 from firstfault.run.control_pipe import warn
 from firstfault.run.folder import AttemptFolder
 from firstfault.run.hooks import start_on_stall
 from firstfault.run.watcher import reports, tracking
+from firstfault.run.watcher.anomalies import AnomalyAnnouncer
 
 _HEARTBEAT = 2.0
-_IDLE_SHARE, _BUSY_SHARE = 0.1, 0.3  # of the time, at most, goes to reading
+_IDLE_SHARE, _BUSY_SHARE, _EARLY_SHARE = 0.1, 0.3, 0.002  # of the time, at most, goes to reading
 _HOOK_TIMEOUT = 15.0
 _START_UP = 600.0  # for so long, the folder is read often until the ranks have joined
 _LONGER = 2.0  # times the longest wait of that kind that came to an end
@@ -35,7 +36,8 @@ class LeadingWatcher:
         self.attempt, self.term, self.stall = attempt, term, attempt.options.stall
         self.nodes, self.output = tracking.NodeTracker(attempt.path), tracking.OutputTracker()
         self.announcer, self.current = reports.Announcer(attempt), reports.CurrentDiagnosis(attempt)
-        self.stalls = StallHistory(inherited)
+        self.stalls, self.anomalies = StallHistory(inherited), AnomalyAnnouncer(attempt, inherited)
+        self.output.printed = printed_steps(inherited)
         self.has_stopped_job = self.is_replaced = False
         self._started = time.monotonic()
         self._has_joined = self._was_alerted = False
@@ -55,6 +57,9 @@ class LeadingWatcher:
         is_busy = self.stalls.kinds or self._collecting_since
         alerted = bool(is_busy or names_in(self.attempt.path / files.ALERTS))
         period = max(min(self.stall / 3, 60.0), self.nodes.cost / _IDLE_SHARE)
+        # An anomaly is most often there from the start.
+        early = (time.monotonic() - self._started) / 10, 2.0, self.nodes.cost / _EARLY_SHARE
+        period = min(period, max(early))
         is_starting = not self._has_joined and time.monotonic() - self._started < _START_UP
         if alerted or is_starting or not self.announcer.has_counted_ranks:
             period = min(period, max(0.5 if alerted else 1.0, self.nodes.cost / _BUSY_SHARE))
@@ -71,8 +76,9 @@ class LeadingWatcher:
         if not self.is_replaced:
             who = {"wrapper": attempt.identity.wrapper, "term": self.term, "beat": self._beats}
             seen = {"wrappers": self._wrappers, "silent": self._silent, "idle": self._idle_for}
-            output = {"output_age": round(self.output.age(), 2)}
-            attempt.write(layout.WATCH, {**who, **seen, **output, **self.stalls.saved()})
+            output = {"output_age": round(self.output.age(), 2), "printed": self.output.printed}
+            told = {**self.stalls.saved(), "anomalies": self.anomalies.printed}
+            attempt.write(layout.WATCH, {**who, **seen, **output, **told})
 
     def _review(self, state: AttemptState) -> None:
         """Act on a fresh reading of all nodes."""
@@ -113,12 +119,17 @@ class LeadingWatcher:
         stalled = waited >= self.stall
         self._has_joined = any(each.wait_counters.collectives for each in state.ranks)
         self.announcer.announce(state, stalled)
-        self.current.update(state, stalled)
+        self.current.update(state, stalled, self.output.non_finite)
         if stalled:
             self._report(state, waited)
         elif self.stalls.kinds and tracking.has_resumed(state):
             self._withdraw()
         self.announcer.announce_work(state)
+        # From the first failure or exit on, the verdict speaks.
+        is_running = all(each.active for each in state.ranks) and not state.exits
+        diagnosis = self.current.diagnosis
+        if diagnosis and is_running and not stalled and self.anomalies.update(diagnosis.anomalies):
+            self._write_heartbeat()
 
     def _report(self, state: AttemptState, waited: float) -> None:
         """Print the diagnosis of a stall and run --on-stall, unless that would be a repeat."""

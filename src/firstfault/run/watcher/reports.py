@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 
+from firstfault.anomalies import find_anomalies
 from firstfault.model.observations import Observations
 from firstfault.model.report import Diagnosis
 from firstfault.model.words import name_ranks
@@ -12,6 +13,7 @@ from firstfault.probe.system.files import RAS_REPORT, STOP, names_in, write_priv
 from firstfault.read.run_folder import hardware, layout, notes
 from firstfault.read.run_folder.attempt import AttemptState
 from firstfault.read.run_folder.state import ProcessActivity
+from firstfault.read.run_folder.trends import trends
 from firstfault.render.printable import printable
 from firstfault.run.control_pipe import say, send, warn
 from firstfault.run.folder import AttemptFolder
@@ -19,6 +21,7 @@ from firstfault.run.hooks import as_json
 
 _LEAST_WAIT_FOR_RANKS = 60.0
 _LEAST_PERIOD = 2.0  # between two diagnoses
+_ANOMALY_PERIOD, _ANOMALY_SHARE = 30.0, 0.001
 _STATE_SHARE, _LINES_SHARE = 0.3, 0.005  # of the time, at most, goes to diagnoses of such changes
 
 
@@ -52,21 +55,26 @@ class CurrentDiagnosis:
         self._lines: object = []
         self._made_at, self._cost, self._was_stalled = float("-inf"), 0.0, False
 
-    def update(self, state: AttemptState, stalled: bool) -> None:
-        """Diagnose again if the state has changed, within a share of the time."""
+    def update(self, state: AttemptState, stalled: bool, non_finite: int = 0) -> None:
+        """Diagnose again if the state has changed, within a share of the time.
+
+        `non_finite` counts the looks in a row that found such a loss at the output's end.
+        """
         ranks = [(each.process, each.failed_at) for each in state.ranks]
         scenes = [_fingerprint(each.activity) for each in state.ranks if stalled]
         has_ras = stalled and RAS_REPORT in names_in(self.attempt.path)
-        noted = notes.straggler(state) is None, notes.still_working(state), hardware.notes(state)
+        noted = _anomalies(state), notes.still_working(state), hardware.notes(state)
         events = [(node.gpu_events, node.port_events) for node in state.nodes.values() if stalled]
         silent = {name: state.nodes[name].beat for name in state.silent}
-        summary = stalled, ranks, scenes, silent, has_ras, noted, events
+        summary = stalled, ranks, scenes, silent, has_ras, noted, events, non_finite.bit_length()
         # A rank that works alone is on another line each time, so lines alone cause few diagnoses.
         lines = [each.activity.stack[-1:] for each in state.ranks if stalled]
         started = time.monotonic()
         age, cost = started - self._made_at, self._cost
         is_due = stalled != self._was_stalled or age >= max(_LEAST_PERIOD, cost / _STATE_SHARE)
         has_moved = lines != self._lines and age >= cost / _LINES_SHARE
+        if self.diagnosis and self.diagnosis.anomalies:  # their numbers change all the time
+            has_moved |= age >= max(_ANOMALY_PERIOD, cost / _ANOMALY_SHARE)
         if (summary != self._summary and is_due) or has_moved:
             self._summary, self._lines, self._was_stalled = summary, lines, stalled
             self.diagnosis = diagnose(self.attempt)
@@ -74,6 +82,11 @@ class CurrentDiagnosis:
 
     def invalidate(self) -> None:
         self._summary = None
+
+
+def _anomalies(state: AttemptState) -> object:
+    """What sets the anomalies that need no reading of the output apart from other ones."""
+    return [(each.id, each.variant, each.ranks) for each in find_anomalies(trends(state))]
 
 
 def _fingerprint(activity: ProcessActivity) -> object:
@@ -148,11 +161,10 @@ def announce_ranks(attempt: AttemptFolder, state: AttemptState, *, ended: bool =
 
 
 def announce_notes(attempt: AttemptFolder, state: AttemptState) -> None:
-    """Print the notes on blind spots and slow ranks, each once for the whole job."""
+    """Print the notes on blind spots and throttling, each once for the whole job."""
     found = {
         "blind-spot": notes.blind_spot(state),
         "nvml": notes.missing_nvml(state),
-        "straggler": notes.straggler(state),
         "throttling": hardware.throttling(state),
     }
     for name, note in found.items():

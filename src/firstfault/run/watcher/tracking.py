@@ -7,10 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from firstfault.probe.system.usage import OutputFollower
+from firstfault.read.log.losses import has_non_finite_loss
+from firstfault.read.log.progress import printed_step
 from firstfault.read.run_folder.attempt import AttemptState, load_attempt
 from firstfault.read.run_folder.state import NodeState
 
 _LEAST_SILENCE = 4.0
+_MOST_MARKS, _MOST_SEARCHED = 64, 8
 _OUTPUT_PERIOD, _OUTPUT_SHARE = 1.0, 0.01
 
 
@@ -55,10 +58,12 @@ class NodeTracker:
 
 
 class OutputTracker:
-    """Tracks how long ago the job's saved output last said something new."""
+    """Tracks how long ago the job's saved output last said something new, and its steps."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.clock = clock
+        self.non_finite = 0  # the looks in a row that found a loss of NaN or infinity
+        self.printed: list[tuple[float, int]] = []  # times on the file system's clock, and steps
         self.paths: list[Path] = []  # each wrapper's current file
         self._output = OutputFollower()
         self._advanced = self._due = clock()
@@ -68,7 +73,27 @@ class OutputTracker:
         if started >= self._due:
             if self._output.has_advanced(self.paths):
                 self._advanced = started
+            if fresh := self._output.fresh[:_MOST_SEARCHED]:
+                is_shown = any(has_non_finite_loss(text) for _, text in fresh)
+                self.non_finite = self.non_finite + 1 if is_shown else 0
+            steps = ((at, printed_step(text)) for at, text in fresh)
+            if found := next(((at, step) for at, step in steps if step is not None), None):
+                self._note_step(*found)
             self._due = started + max(_OUTPUT_PERIOD, (self.clock() - started) / _OUTPUT_SHARE)
+
+    def _note_step(self, at: float, step: int) -> None:
+        """Keep a new step, and drop the one that its neighbours predict best if there are many."""
+        marks = self.printed
+        if not marks or (step != marks[-1][1] and at > marks[-1][0] + 0.01):
+            marks.append((round(at, 2), step))
+        if len(marks) > _MOST_MARKS:
+            errors = [
+                abs(own - first - (last - first) * (middle - start) / (end - start or 1.0))
+                for (start, first), (middle, own), (end, last) in zip(
+                    marks, marks[1:], marks[2:], strict=False
+                )
+            ]
+            del marks[errors.index(min(errors)) + 1]
 
     def age(self) -> float:
         return self.clock() - self._advanced

@@ -1,0 +1,101 @@
+"""Find the ranks that the others wait for, by what their CPUs and their GPUs do."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from statistics import median_low
+
+from firstfault.anomalies.breakdown import Breakdown, Comparison
+
+_LATE = 0.085  # of the time, by which a slow rank exceeds its peers
+# After a slowdown, the question is no longer whether something is wrong, but only where.
+_SIGMAS, _SIGMAS_AFTER_CHANGE = 4.0, 2.3
+_NEVER_WAITS = 0.97
+_LEAST_READINGS = 8
+
+Gaps = dict[Breakdown, float]  # the share of the time for which the others wait for each
+
+
+def late_on_cpu(job: Comparison) -> Gaps:
+    """The ranks that do more work of their own than the others, and delay them by it."""
+    gaps = _above_peers(job, Breakdown.own, "samples")
+    if job.before and gaps:  # a rank that was always a little heavier is not why the job slowed
+        usual = median_low([job.gain(each, Breakdown.own) for each in job.now])
+        return {
+            each: gap
+            for each, gap in gaps.items()
+            if job.gain(each, Breakdown.own) - usual >= job.extra / 3
+        }
+    if job.rhythm.cuda and gaps:
+        starved = _with_idle_gpu(job, gaps)
+        return {each: gap for each, gap in gaps.items() if each in starved}
+    return gaps
+
+
+def late_on_gpu(job: Comparison) -> Gaps:
+    """The ranks whose GPUs come late to the collectives. Their CPUs wait like all others."""
+    if job.rhythm.timed and (gaps := _above_peers(job, _outside_collectives, "looks")):
+        return gaps
+    if not job.before:
+        return {}
+    throttled = [each for each in job.now if each.trend.throttled]
+    ranks = throttled if 0 < len(throttled) < len(job.now) else _with_more_gpu_work(job)
+    return dict.fromkeys(ranks, job.extra / job.step)
+
+
+def _outside_collectives(rank: Breakdown) -> float:
+    return 1 - rank.share("inside", "looks")
+
+
+def _above_peers(job: Comparison, share: Callable[[Breakdown], float], count: str) -> Gaps:
+    """The ranks whose share exceeds that of most ranks, by enough and beyond chance."""
+    if len(job.now) < 2:
+        return {}
+    least = job.extra / job.step / 2 if job.before else _LATE
+    sigmas = _SIGMAS_AFTER_CHANGE if job.before else _SIGMAS
+    sigmas += math.sqrt(2 * math.log(len(job.now) / 2)) / 2  # among many ranks, some stray far
+    shares = {each: share(each) for each in job.now}
+    usual, found = median_low(shares.values()), {}
+    for each, own in shares.items():
+        if own - usual >= least and (samples := each.total(count)):
+            pooled = min(max((own + usual) / 2, 0.0), 1.0)
+            if own - usual >= sigmas * math.sqrt(2 * pooled * (1 - pooled) / samples):
+                found[each] = own - usual
+    return found
+
+
+def _with_idle_gpu(job: Comparison, gaps: Gaps) -> set[Breakdown]:
+    """Those whose GPU goes without work. A CPU that runs ahead may do more at no cost."""
+    found = {each for each in gaps if each.own() >= _NEVER_WAITS}
+    for name, count in (("inside", "looks"), ("busy", "readings")):
+        usual = median_low([each.share(name, count) for each in job.now if each not in gaps])
+        for each, gap in gaps.items():
+            if (readings := each.total(count)) >= _LEAST_READINGS:
+                least = max(gap / 2, 1.5 / math.sqrt(readings))
+                found |= {each} if usual - each.share(name, count) >= least else set()
+    return found
+
+
+def _with_more_gpu_work(job: Comparison) -> list[Breakdown]:
+    """The ranks whose GPUs now touch memory for longer in a step, while the others' do not.
+
+    A kernel that waits for other ranks touches none.
+    """
+    gains = {}
+    for each in job.now:
+        before = job.before.get(each.trend.rank)
+        if not before or min(each.total("readings"), before.total("readings")) < _LEAST_READINGS:
+            return []
+        (now, error), (was, earlier_error) = _gpu_work(each), _gpu_work(before)
+        least = max(was * job.extra / job.was / 2, _SIGMAS * math.hypot(error, earlier_error))
+        gains[each] = now - was, least
+    usual = median_low([gain for gain, _ in gains.values()])
+    return [each for each, (gain, least) in gains.items() if gain - usual > max(least, usual)]
+
+
+def _gpu_work(rank: Breakdown) -> tuple[float, float]:
+    """The seconds of a step in which its GPU touches memory, and their standard error."""
+    mean, squares = (rank.share(name, "readings") for name in ("traffic", "traffic_squares"))
+    error = math.sqrt(max(squares - mean**2, 0.0) / rank.total("readings"))
+    return mean * rank.step, error * rank.step

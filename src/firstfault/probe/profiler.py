@@ -1,0 +1,138 @@
+"""Sample where a rank's time goes, a few times in each step."""
+
+from __future__ import annotations
+
+import gc
+import re
+import sys
+import time
+from functools import lru_cache
+from typing import Any, Optional, Tuple
+
+from . import collectives, stacks, steps, threads
+
+_Frames = Tuple[Tuple[str, int, str], ...]
+# What the thread does and what for, the user's own frames, and a library's innermost one.
+Place = Tuple[str, Optional[str], _Frames, _Frames]
+
+_SAMPLES_A_STEP = 4
+_SHORTEST_PERIOD, _LONGEST_PERIOD = 0.025, 0.125
+_CPU_SHARE = 0.002  # of the time, at most
+_LATE = 0.002  # a sample that comes later than this has waited for the GIL
+_MOST_USER_FRAMES = 8
+_GOLDEN = 0.6180339887  # varies the period, so that samples never keep time with the steps
+_COMPILER_FILES = ("/_dynamo/convert_frame.py", "/_inductor/compile_fx.py", "/triton/compiler/")
+_SAVING = re.compile(
+    r"(?:^|_)(?:save|ckpt)(?:_(?!for_backward)|$)|(?:write|dump|store)_(?:checkpoint|state|snap)"
+)
+_EVALUATING = re.compile(
+    r"(?:^|_)(?:eval|evaluate|evaluation|val|valid|validate|validation|test|predict)(?:_|$)"
+)
+_BOTH = re.compile(r"train|(?:^|_)log(?:_|$)")  # `train_and_evaluate`, `_maybe_log_save_evaluate`
+
+
+class Profiler:
+    """Gathers samples of the working thread between two reports."""
+
+    def __init__(self, sampler: threads.Sampler) -> None:
+        self._sampler = sampler
+        self._samples: list[tuple[float, float, int]] = []  # time, weight and number of the place
+        self._places: dict[Place, int] = {}
+        self._last = self._due = time.monotonic()
+        self._period, self._jitter, self._cost = _SHORTEST_PERIOD, 0.0, 0.0
+        self._full_collections = 0
+        self._last_end: tuple[int, float] | None = None
+        self._step = 0.0
+        self._collectives = 0
+        self._spinning = threads.SpinCheck()
+
+    @property
+    def is_on(self) -> bool:
+        """Whether the rank has made a first step."""
+        return self._last_end is not None
+
+    def next_pause(self) -> float:
+        """The seconds until the next sample is due."""
+        self._jitter = (self._jitter + _GOLDEN) % 1
+        pause = max(self._period, self._cost / _CPU_SHARE) * (0.75 + self._jitter / 2)
+        self._due = time.monotonic() + pause
+        return pause
+
+    def sample(self) -> None:
+        """Take one sample, which stands for the time since the last."""
+        now, started = time.monotonic(), time.thread_time()
+        is_on_gpu = collectives.uses_cuda()
+        sample = self._sampler.glance(follows_backward=is_on_gpu)
+        state, activity, own, leaf = place_of(sample)
+        # A collection holds the GIL, so it shows only as a sample that comes late.
+        collections = gc.get_stats()[-1]["collections"]
+        if collections != self._full_collections and now - self._due > _LATE:
+            state, activity = "own", "gc"
+        elif state == "own" and is_on_gpu and self._spinning.is_running(sample.thread):
+            state = "native"
+        number = self._places.setdefault((state, activity, own, leaf), len(self._places))
+        self._samples.append((round(now, 4), round(now - self._last, 4), number))
+        self._last, self._full_collections = now, collections
+        self._cost += (time.thread_time() - started - self._cost) / 32
+
+    def report(self, group: str, entered: int) -> dict[str, Any]:
+        """The steps and samples since the last call.
+
+        Until an optimizer is seen to step, the collectives that a `group` has `entered` stand in.
+        """
+        counter, now = steps.counter, time.monotonic()
+        ends = [counter.ends.popleft() for _ in range(len(counter.ends))]
+        if not counter.phase and entered != self._collectives:
+            ends, self._collectives = [(entered, now)], entered
+        if self._last_end is None:
+            self._last = now
+        elif ends and ends[-1][0] > self._last_end[0]:
+            self._step = (ends[-1][1] - self._last_end[1]) / (ends[-1][0] - self._last_end[0])
+        self._last_end = ends[-1] if ends else self._last_end
+        step = max(self._step, now - self._last_end[1]) if self._last_end else 0.0
+        self._period = min(max(step / _SAMPLES_A_STEP, _SHORTEST_PERIOD), _LONGEST_PERIOD)
+        samples, places, self._samples, self._places = self._samples, list(self._places), [], {}
+        return {"phase": counter.phase or group, "ends": ends, "samples": samples, "places": places}
+
+
+def place_of(sample: threads.Sample) -> Place:
+    """Whether the thread waits or does work of its "own", what that is for, and where."""
+    stack, own = sample.stack, []
+    activity, is_waiting = None, sample.sync is not None or stacks.may_launch_collectives(stack)
+    for frame in stack:
+        is_own, shown, blocks = _meaning(frame[0], frame[2])
+        if is_own:
+            own.append(frame)
+        # An evaluation stays one while it waits for its loader.
+        activity = activity or shown
+        is_waiting = is_waiting or blocks
+    if activity == "data" and stacks.waits_for_loader(stack):
+        activity = "loader"
+    if sample.sync and not (sample.sync == "wait" or collectives.uses_cuda()):
+        is_waiting = False  # `.item()` waits for nothing on a CPU
+    leaf = [] if own[-1:] == stack[-1:] else stack[-1:]
+    return "waits" if is_waiting else "own", activity, tuple(own[-_MOST_USER_FRAMES:]), tuple(leaf)
+
+
+@lru_cache(maxsize=4096)
+def _meaning(file: str, function: str) -> tuple[bool, str | None, bool]:
+    """Whether a function is the user's, what it is for, and whether it waits for other ranks."""
+    stack = [(file, 0, function)]
+    is_own, name, activity = stacks.has_user_code(stack), function.lower(), None
+    if any(part in file for part in _COMPILER_FILES):
+        activity = "compile"
+    elif file.endswith(stacks.LOADER):
+        activity = "data"
+    elif _BOTH.search(name):
+        pass
+    elif _SAVING.search(name) or (is_own and name.endswith("checkpoint")):
+        activity = "save"
+    elif _EVALUATING.search(name) or file.endswith("/evaluation_loop.py"):
+        activity = "eval"
+    return is_own, activity, stacks.blocking_call(stack) is not None
+
+
+def child_processes() -> list[int]:
+    """The pids of the processes that multiprocessing has started, as for a DataLoader."""
+    children = list(getattr(sys.modules.get("multiprocessing.process"), "_children", ()))
+    return sorted(filter(None, (getattr(each._popen, "pid", None) for each in children)))
