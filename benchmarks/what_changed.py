@@ -1,6 +1,6 @@
 """How often `explain --against` puts a planted change first, and is silent when nothing changed.
 
-Usage: python -m benchmarks.what_changed [--keep DIR] [--before COMMAND]
+Usage: python benchmarks/what_changed.py [--keep DIR] [--before COMMAND]
 
 Of the 20 pairs with a planted change, 10 are real Gloo jobs under `run` and 10 are written logs. In
 each, the failed run also has five harmless changes, so that the order matters. The 20 unchanged
@@ -18,6 +18,8 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import firstfault
 from tests.compare.project import PACKAGES, Project
@@ -37,10 +39,10 @@ REAL = {
     "fastops is not installed": (lambda it: it.uninstall("fastops"), {}),
     "GLOO_SOCKET_IFNAME": (None, {"GLOO_SOCKET_IFNAME": "ib7"}),
     "open files": (None, {"limits": ["-n 128"]}),
-    "commit": (lambda it: (it.edit('"tokens"', '"ids"'), it.commit()), {}),
+    "git commit": (lambda it: (it.edit('"tokens"', '"ids"'), it.commit()), {}),
     "uncommitted": (lambda it: it.edit("Linear(4, 1)", "Linear(5, 1)"), {}),
     "world size": (None, {"ranks": 3}),
-    "step": (None, {"STEP_SECONDS": 0.2, "FAULT": "SIGTERM"}),
+    "step takes": (None, {"STEP_SECONDS": 0.2, "FAULT": "SIGTERM"}),
     "batch-size": (None, {"options": ["--batch-size", "16"]}),
 }
 WRITTEN = {
@@ -50,7 +52,7 @@ WRITTEN = {
     "batch_size": {"fault": "oom", "settings": {"per_device_train_batch_size": 16}},
     "transformers": {"fault": "api", "versions": {"transformers": "4.56.0"}},
     "NCCL_P2P_DISABLE": {"fault": "timeout", "variables": {}},
-    "step": {"fault": "time-limit", "step_seconds": 3.1},
+    "step takes": {"fault": "time-limit", "step_seconds": 3.1},
     "learning_rate": {"fault": "nan", "settings": {"learning_rate": 0.003}},
     "num_workers": {"fault": "shm", "settings": {"dataloader_num_workers": 32}},
     "driver": {"fault": "driver", "driver": 12020},

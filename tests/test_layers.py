@@ -17,6 +17,7 @@ LAYERS = {
     **dict.fromkeys(("run", "check", "triage"), 5),
     "api": 4,
     "diagnose": 3,
+    "compare": 3,
     **dict.fromkeys(("read", "catalogue", "advice", "reason", "launch", "render", "privacy"), 2),
     "anomalies": 2,
     "model": 1,

@@ -35,7 +35,9 @@ def test_the_catalogue_keeps_to_its_schema():
     validate(catalogue.document(load().values()), "causes")
 
 
-@pytest.mark.parametrize("name", ["Outcome", "Category", "Confidence", "Action", "Strength"])
+@pytest.mark.parametrize(
+    "name", ["Outcome", "Category", "Confidence", "Action", "Strength", "ChangeKind"]
+)
 def test_closed_sets_are_those_of_the_model(name):
     listed = schema("diagnosis")["$defs"][name.lower()]["enum"]
     assert listed == list(get_args(getattr(report, name)))

@@ -22,17 +22,19 @@ def explain(
     *paths: str | os.PathLike[str],
     attempt: int | None = None,
     causes: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
+    against: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
 ) -> Diagnosis:
     """Diagnose one job from its logs, dumps or `run` folder; "-" is standard input.
 
     `attempt` picks one of several appended launches, counted from 1 (default: the last).
-    `causes` are folders of further catalogue entries. Raises `InputError` when no input
-    can be read.
+    `causes` are folders of further catalogue entries. `against` are runs that went well, to
+    compare this one with. Raises `InputError` when no input can be read.
     """
     from firstfault import api
 
     folders = [causes] if isinstance(causes, str | os.PathLike) else causes
-    return api.explain(paths, attempt=attempt, causes=folders)
+    goods = [against] if isinstance(against, str | os.PathLike) else against
+    return api.explain(paths, attempt=attempt, causes=folders, against=goods)
 
 
 def __getattr__(name: str) -> object:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any
 
 from firstfault.anomalies import find_anomalies, with_memory_readings, worded
@@ -50,10 +51,14 @@ def explain(
     observations: Observations | None = None,
     jobs: int = 1,
     progress: Callable[[int], None] | None = None,
+    against: Paths = (),
+    finds_good_run: bool = True,
 ) -> Diagnosis:
     """The diagnosis of the job whose output is at `paths`.
 
     `observations` are facts from a live job or a scheduler; `progress` is told of bytes read.
+    `against` are good runs to compare it with. With none, and `finds_good_run`, a run folder that
+    shows trouble is compared with the last good run of its script.
     """
     catalogue = load(causes)
     reader = LogReader(vocabulary(catalogue), MARKERS, jobs)
@@ -61,7 +66,19 @@ def explain(
     found = read_inputs([os.fspath(path) for path in paths], reader, matcher, attempt, progress)
     if observations is not None:
         found.observations.add(observations)
-    verdict = mask(_judge(found, matcher, attempt, has_observer=observations is not None))
+    judge = partial(_judge, matcher=matcher, attempt=attempt, has_observer=observations is not None)
+    verdict, goods = judge(found), [os.fspath(path) for path in against]
+    if goods or (finds_good_run and found.run_state and (verdict.cause or verdict.anomalies)):
+        from firstfault.api.against import Comparer, JudgedRun
+
+        def read(names: list[str], number: int | None) -> JudgedRun:
+            own = LogReader(reader.vocabulary, MARKERS, jobs)
+            other = read_inputs(names, own, matcher, number, progress)
+            return JudgedRun(other, _judge(other, matcher, number, has_observer=False))
+
+        comparer = Comparer(catalogue.guidance().signs, read, judge)
+        verdict = comparer.add_comparison(JudgedRun(found, verdict, attempt), goods)
+    verdict = mask(verdict)
     return Diagnosis(**{part.name: getattr(verdict, part.name) for part in fields(verdict)})
 
 

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from firstfault.catalogue.matcher import Matcher
 from firstfault.launch.recognise import is_launch_file, may_hold_launch_text
@@ -24,6 +25,9 @@ from firstfault.read.run_folder.layout import DEFAULT_PARENT, run_folders_in
 from firstfault.read.saved_reports import is_own_report, is_saved_diagnosis, load_diagnosis
 from firstfault.read.sources import Source, open_sources
 from firstfault.read.sources.limits import Refused
+
+if TYPE_CHECKING:
+    from firstfault.read.run_folder.attempt import AttemptState
 
 _LARGEST_SAVED = 256 << 20
 _LARGEST_PASTE, _LARGEST_SCRIPT, _MOST_LINTED = 256 << 10, 1 << 20, 32
@@ -54,6 +58,7 @@ class Gathered:
     pastes: dict[str, str] = field(default_factory=dict)  # logs that may quote such files
     saved: list[Diagnosis] = field(default_factory=list)
     run_attempts: tuple[Attempt, ...] = ()
+    run_state: AttemptState | None = None
     skipped: list[Skipped] = field(default_factory=list)
     files: int = 0  # that hold evidence
     bytes: int = 0
@@ -119,7 +124,7 @@ def _beside_run_folders(path: str) -> list[str]:
 def _open_runs(folders: list[Path], attempt: int | None, found: Gathered) -> list[str]:
     run = read_run_folders(folders, attempt)
     found.observations.add(run.observations)
-    found.run_attempts = tuple(run.attempts)
+    found.run_attempts, found.run_state = tuple(run.attempts), run.state
     found.files += not run.logs
     return [os.fspath(path) for path in run.logs]
 

@@ -26,7 +26,18 @@ _MOST_WARNINGS = 5
 _USUAL_JOBS = 4  # login nodes are shared
 
 
-@click.command()
+class _Explain(click.Command):
+    """A command whose `--against` takes all the paths up to the next option, as a glob gives."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        spelled: list[str] = []
+        for word in args:
+            is_more = spelled[-2:-1] == ["--against"] and not word.startswith("-")
+            spelled += ["--against", word] if is_more and "--" not in spelled else [word]
+        return super().parse_args(ctx, spelled)
+
+
+@click.command(cls=_Explain)
 @click.argument("paths", nargs=-1, type=ANY_PATH, metavar="PATH...")
 @report_options("html")
 @click.option(
@@ -34,6 +45,13 @@ _USUAL_JOBS = 4  # login nodes are shared
     type=click.IntRange(1),
     metavar="N",
     help="Which of several launches; default: the last.",
+)
+@click.option(
+    "--against",
+    type=ANY_PATH,
+    multiple=True,
+    metavar="GOOD...",
+    help="Say what differs from these runs, which went well.",
 )
 @click.option("--job", metavar="ID", help="Find this Slurm job's logs and state.")
 @click.option("--live", is_flag=True, help="Look at a running job; PATH is then an optional PID.")
@@ -50,6 +68,7 @@ def command(
     paths: tuple[Path, ...],
     to: Destination,
     attempt: int | None,
+    against: tuple[Path, ...],
     job: str | None,
     live: bool,
     exit_code: bool,
@@ -67,8 +86,10 @@ def command(
     from firstfault import api
 
     gc.disable()  # a large job makes many objects and no cycles; looking took a fifth of the time
+    if against[1:] and not (paths or job or live) and (sys.stdin is None or sys.stdin.isatty()):
+        raise InputError("name the failed job first: firstfault explain BAD --against GOOD")
     names, observations = _inputs([str(path) for path in paths], job, live)
-    files, done = [*map(Path, names)], 0
+    files, done = [*map(Path, names), *against], 0
     if job is not None:
         protect_inputs(to, files)
     # Only plain files have a total: a second walk over a large folder would cost too much.
@@ -87,6 +108,7 @@ def command(
             observations=observations,
             jobs=jobs or max(1, min(_USUAL_JOBS, usable_cores() // 2)),
             progress=progress,
+            against=against,
         )
     # The text report lists them too, and a terminal would show both.
     is_shown = to.form == "text" and to.path is None and sys.stdout.isatty()

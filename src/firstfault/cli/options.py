@@ -75,8 +75,8 @@ def _inputs(arguments: dict[str, Any]) -> list[Path]:
     """The paths that the command may read: any file that its words name, and standard input."""
     words = click.get_current_context().meta.get("command") or arguments.get("launch", ())
     named = (Path(word.rpartition("=")[2]) for word in words)
-    paths = (*arguments.get("paths", ()), *arguments.get("causes", ()), Path("-"))
-    return [*paths, *filter(os.path.isfile, named)]
+    paths = (path for name in ("paths", "against", "causes") for path in arguments.get(name, ()))
+    return [*paths, Path("-"), *filter(os.path.isfile, named)]
 
 
 def protect_inputs(to: Destination, inputs: Sequence[Path]) -> None:

@@ -17,6 +17,19 @@ Action = Literal["fix", "retry", "exclude-host", "investigate"]
 Severity = Literal["error", "warning", "note"]
 Part = Literal["origin", "victim", "silent", "undecided"]
 Strength = Literal["stated", "structural", "circumstantial"]
+ChangeKind = Literal[
+    "package",
+    "system",
+    "code",
+    "launch",
+    "setting",
+    "variable",
+    "limit",
+    "transport",
+    "host",
+    "step-time",
+    "warning",
+]
 Category = Literal[
     "code",
     "data",
@@ -160,6 +173,30 @@ class Job:
     bytes: int = 0
 
 
+class Change(NamedTuple):
+    """One thing that differs from the runs that went well."""
+
+    kind: ChangeKind
+    name: str
+    good: str | None  # None for a host or a warning that is new
+    bad: str
+    statement: str
+    bearing: str | None = None  # why it may bear on the failure
+    hosts: tuple[str, ...] = ()  # those that differ; empty if all do
+    evidence: Evidence | None = None  # the line that gives the new value
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What differs between this run and others that went well."""
+
+    against: tuple[str, ...] = ()  # the runs that were compared
+    changes: tuple[Change, ...] = ()  # the likeliest to bear on the failure first
+    compared: tuple[str, ...] = ()  # the kinds of change that both sides can show
+    set_aside: tuple[Evidence, ...] = ()  # warnings that a good run printed too
+    notes: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True)
 class Diagnosis:
     """The verdict on one job."""
@@ -180,6 +217,7 @@ class Diagnosis:
     citations: tuple[Citation, ...] = ()
     chain: tuple[ChainLink, ...] = ()  # from the first fault outwards
     anomalies: tuple[Anomaly, ...] = ()  # they never change the outcome
+    comparison: Comparison | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The document that `--format json` prints."""

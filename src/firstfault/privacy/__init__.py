@@ -18,7 +18,7 @@ AnyReport = TypeVar("AnyReport")
 # Our own fixed words, and lists of ranks, which can be long.
 _KEPT = frozenset(
     {"id", "cause_id", "category", "confidence", "action", "outcome", "part", "severity", "setting"}
-    | {"standing", "strength", "ranks", "ranks_seen"}
+    | {"standing", "strength", "ranks", "ranks_seen", "kind", "compared"}
 )
 
 

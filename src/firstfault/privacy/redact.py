@@ -72,6 +72,8 @@ def redact(
     is_sure = _user_names(texts(report), users, neighbours)
     names = WordFinder(is_sure)
     versions = set(getattr(getattr(report, "job", None), "versions", {}).values())
+    for change in getattr(getattr(report, "comparison", None), "changes", ()):
+        versions |= {change.good, change.bad} if change.kind in ("package", "system") else set()
     stand_ins: dict[str, dict[object, int]] = {}
 
     def stand_in(kind: str, value: object) -> str:

@@ -98,14 +98,15 @@ def options_in(words: list[str]) -> dict[str, str]:
     return dict(re.findall(_OPTION, " ".join(word for word in words if " " not in word)))
 
 
-def _settings() -> dict[str, dict[str, str]]:
+def _settings() -> dict[str, dict[str, Any]]:
     limits = {}
     with suppress(OSError), open("/proc/self/limits", "rb") as file:
         for line in file.read().decode().splitlines():
             if name := _LIMITS.get(line[:25].rstrip()):
                 limits[name] = line[25:].split()[0]
     found = {name: os.environ.get(name) for name in VARIABLES}
-    variables = {name: value[:_LONGEST_VALUE] for name, value in found.items() if value is not None}
+    # Unset ones are named too, so that a longer list in a later release shows no false change.
+    variables = {name: value and value[:_LONGEST_VALUE] for name, value in found.items()}
     return {"variables": variables, "limits": limits}
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from firstfault.model.report import Anomaly, ChainLink, Diagnosis, Evidence, Finding, Findings
 from firstfault.model.words import name_ranks, ranges
-from firstfault.render import wording
+from firstfault.render import changes, wording
 from firstfault.render.printable import (
     clip,
     lines_after,
@@ -96,6 +96,7 @@ def render_diagnosis(diagnosis: Diagnosis, *, verbose: bool = False, redacted: b
     for anomaly in report.few(diagnosis.anomalies, 1 if diagnosis.cause else 2):
         report.finding(anomaly)
     report.groups(diagnosis)
+    report.changes(diagnosis)
     report.chain(diagnosis)
     report.reasoning(diagnosis)
     advice = wording.advice(diagnosis, verbose=verbose)
@@ -177,6 +178,13 @@ class _MarkdownReport(MarkdownBuilder):
             if frames:
                 title = f"{wording.group_name(group)}, innermost call last:"
                 self.fence([title, *(f"  {wording.frame_text(frame)}" for frame in frames)])
+
+    def changes(self, diagnosis: Diagnosis) -> None:
+        if comparison := diagnosis.comparison:
+            shown = self.few(comparison.changes, 5)
+            lines = [*map(changes.sentence, shown), *changes.remarks(comparison, len(shown))]
+            heading = changes.heading(comparison)
+            self.bullets([*map(inline, lines)], inline(heading[0].upper() + heading[1:]))
 
     def chain(self, diagnosis: Diagnosis) -> None:
         """Each link with both of its quotes. A short report has the links under "Reasoning"."""

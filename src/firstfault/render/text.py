@@ -9,7 +9,7 @@ from typing import Literal
 
 from firstfault.model.report import Anomaly, Diagnosis, Evidence, Finding, Findings, RankGroup
 from firstfault.model.words import counted, name_ranks
-from firstfault.render import wording
+from firstfault.render import changes, wording
 from firstfault.render.printable import (
     lines_after,
     on_one_line,
@@ -190,12 +190,14 @@ class _TextReport(TextBuilder):
     most_stacks = 3
     most_reasons = 3
     most_steps = 4
+    most_changes = 5
 
     def diagnosis(self, diagnosis: Diagnosis) -> str:
         for section in (
             self.verdict,
             *[self.anomalies] * (diagnosis.cause is None),
             self.groups,
+            self.changes,
             self.chain,
             self.timeline,
             self.reasoning,
@@ -313,6 +315,21 @@ class _TextReport(TextBuilder):
             text = wording.frame_text(frame, short=not self.verbose)
             self.paragraph(f"{'from' if number else 'at'} {text}", indent=indent + 2, prose=False)
 
+    def changes(self, diagnosis: Diagnosis) -> None:
+        if (comparison := diagnosis.comparison) is None:
+            return
+        shown = self.few(comparison.changes, self.most_changes)
+        if shown:
+            self.paragraph(changes.heading(comparison), "label")
+        for change in shown:
+            self.field("-", changes.sentence(change), indent=2, prose=False)
+            if self.verbose and change.evidence:
+                self.paragraph(wording.place(change.evidence), "faint", indent=4)
+        for line in changes.remarks(comparison, len(shown)):
+            self.paragraph(line, indent=2 * bool(shown))
+        if self.verbose:
+            self.quotes(comparison.set_aside)
+
     def chain(self, diagnosis: Diagnosis) -> None:
         if not (self.verbose and diagnosis.chain):
             return
@@ -411,6 +428,7 @@ class _TightReport(_TextReport):
     most_stacks = 1
     most_reasons = 1
     most_steps = 2
+    most_changes = 3
 
     def anomalies(self, diagnosis: Diagnosis) -> None:
         whole = 0 if diagnosis.cause else 1

@@ -77,7 +77,7 @@ def examine(files: JobFiles, causes: Sequence[Path] = ()) -> Examined | Skipped:
 
 
 def _examine(files: JobFiles, causes: Sequence[Path]) -> Examined:
-    diagnosis = api.explain(files.paths, causes=causes)
+    diagnosis = api.explain(files.paths, causes=causes, finds_good_run=False)
     cause, job = diagnosis.cause, diagnosis.job
     earlier = tuple(each for each in diagnosis.attempts if each.cause_id and not each.reported)
     launches = [_launch(files.name, diagnosis)]
@@ -86,7 +86,9 @@ def _examine(files: JobFiles, causes: Sequence[Path]) -> Examined:
     by_hosts = [each for each in earlier if is_hosts_fault(catalogue.get(each.cause_id or ""))]
     for attempt in by_hosts[-_MOST_REREADS:]:
         try:
-            again = api.explain(files.paths, attempt=attempt.number, causes=causes)
+            again = api.explain(
+                files.paths, attempt=attempt.number, causes=causes, finds_good_run=False
+            )
         except InputError:  # a saved diagnosis holds one launch only
             break
         launches.append(_launch(files.name, again))

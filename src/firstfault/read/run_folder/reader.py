@@ -27,6 +27,7 @@ class RunFolder(NamedTuple):
     observations: Observations
     logs: list[Path]
     attempts: tuple[Attempt, ...]  # empty when there is only one
+    state: AttemptState
 
 
 def read(roots: Sequence[Path], attempt: int | None) -> RunFolder:
@@ -43,7 +44,7 @@ def read(roots: Sequence[Path], attempt: int | None) -> RunFolder:
     observations = observe(state)
     logs = _choose_logs(state, observations)
     summaries = (_summary(roots, number, number == (attempt or known[-1])) for number in known)
-    return RunFolder(observations, logs, tuple(summaries) if len(known) > 1 else ())
+    return RunFolder(observations, logs, tuple(summaries) if len(known) > 1 else (), state)
 
 
 def _attempts_in(root: Path) -> list[int]:

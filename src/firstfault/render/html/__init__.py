@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from firstfault.model.frames import is_user_code
 from firstfault.model.report import ChainLink, Diagnosis, Evidence, Finding, Frame, RankGroup
 from firstfault.model.words import counted, name_ranks
-from firstfault.render import wording
+from firstfault.render import changes, wording
 from firstfault.render.html.markup import (
     Markup,
     badge,
@@ -62,6 +62,7 @@ def _sections(diagnosis: Diagnosis) -> Markup:
         _verdict(diagnosis),
         section("What to do", definitions(wording.advice(diagnosis))),
         section("Anomalies", map(_finding, diagnosis.anomalies)),
+        _changes(diagnosis),
         section("Hosts and ranks", ranks.draw()),
         section(
             wording.groups_heading(diagnosis).capitalize(),
@@ -99,6 +100,19 @@ def _verdict(diagnosis: Diagnosis) -> Markup:
         details,
         cls=f"ff-verdict ff-{tone}",
     )
+
+
+def _changes(diagnosis: Diagnosis) -> Markup | None:
+    if (comparison := diagnosis.comparison) is None:
+        return None
+    rows: list[tuple[str, str]] = [
+        (each.kind, join(changes.sentence(each), each.evidence and quote(each.evidence)))
+        for each in comparison.changes
+    ]
+    remarks = [tag("p", line) for line in changes.remarks(comparison, len(rows))]
+    title = changes.heading(comparison)
+    body = definitions(rows), remarks, _quotes(comparison.set_aside)
+    return section(title[0].upper() + title[1:], *body)
 
 
 def _location(frame: Frame | None) -> Markup | None:

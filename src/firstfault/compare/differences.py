@@ -1,0 +1,166 @@
+"""Find what differs between a bad run and the good ones, and say each in a sentence."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from typing import get_args
+
+from firstfault.compare.printed import NOT_SHOWN
+from firstfault.compare.profile import Facts, Key, Origin, RunProfile, steady
+from firstfault.compare.recorded import UNSET
+from firstfault.compare.step_times import slowdown
+from firstfault.model.report import Change
+from firstfault.model.words import name_hosts
+
+_ORIGINS: tuple[Origin, ...] = get_args(Origin)
+_MOST_WARNINGS, _MOST_HOSTS, _LONGEST_VALUE, _LONGEST_WARNING = 10, 64, 80, 160
+_SUBJECTS = {"nccl": "NCCL", "python": "Python", "cuda": "CUDA", "commit": "the git commit"}
+_Values = dict[str, set[str]]
+
+
+def differences(
+    bad: RunProfile, goods: Sequence[RunProfile], stack: Collection[str]
+) -> list[Change]:
+    """All that differs. A package counts if a run used it, or if it is in the failing `stack`."""
+    runs = (bad, *goods)
+    used = {*stack, *(package for run in runs for package in run.packages)}
+    keys = dict.fromkeys(key for run in runs for each in run.facts.values() for key in each.values)
+    wanted = (key for key in keys if key.kind != "package" or key.name in used)
+    hosts = {name for run in runs for host in run.hosts for name in (host, host.partition(".")[0])}
+    changes = [change for key in wanted if (change := _change(key, bad, goods, hosts))]
+    return [*_without_repeats(changes), *_slower_step(bad, goods), *_new_warnings(bad, goods)]
+
+
+def _change(
+    key: Key, bad: RunProfile, goods: Sequence[RunProfile], hosts: set[str]
+) -> Change | None:
+    facts, now, before = _like_for_like(key, bad, goods)
+    if not (now and before):
+        return None
+    # A name with many values is a measurement, or belongs to several parts of a configuration.
+    if key.kind == "setting" and any(len(each) > 1 for each in (now, *before)):
+        return None
+
+    def is_among(value: str, others: _Values) -> bool:
+        return any(_is_same(key, value, other, hosts) for other in others)
+
+    if not all(is_among(value, other) for one in before for value in one for other in before):
+        return None  # the good runs differ in it too
+    new = [value for value in now if not is_among(value, before[0])]
+    if not new:
+        return None
+    where = sorted({host for value in new for host in now[value]}) if len(new) < len(now) else []
+    was, became = " or ".join(sorted(before[0])[:4]), " or ".join(sorted(new)[:4])
+    statement = _statement(key, was, became, f" on {name_hosts(where)}" if where else "")
+    quote = facts.quotes.get((key, new[0]))
+    return Change(*key, was, became, statement, hosts=tuple(where[:_MOST_HOSTS]), evidence=quote)
+
+
+def _like_for_like(
+    key: Key, bad: RunProfile, goods: Sequence[RunProfile]
+) -> tuple[Facts, _Values, list[_Values]]:
+    """The key's values from the best origin that both sides have, or else from the best of each."""
+    known = [origin for origin in _ORIGINS if bad.of(origin).get(key)]
+    for origin in known:
+        if before := [values for run in goods if (values := run.of(origin).get(key))]:
+            return bad.of(origin), bad.of(origin).get(key), before
+
+    def stated(run: RunProfile) -> Facts:
+        return next((run.of(each) for each in _ORIGINS if key in run.of(each).values), Facts())
+
+    return stated(bad), stated(bad).get(key), [v for run in goods if (v := stated(run).get(key))]
+
+
+def _is_same(key: Key, one: str, other: str, hosts: set[str]) -> bool:
+    if one == other or {one, other} == {UNSET, NOT_SHOWN}:
+        return True
+    if key.kind in ("package", "system") and one[:1].isdigit():  # a log may give 2.7 for 2.7.1+cpu
+        short, long = sorted((one, other), key=len)
+        return re.match(rf"{re.escape(short)}(?:\+|\.\d)", long) is not None
+    return key.kind != "code" and steady(one, hosts) == steady(other, hosts)
+
+
+def _statement(key: Key, was: str, now: str, where: str) -> str:
+    if key == ("code", "script"):
+        return f"the script has been edited{where}"
+    if key == ("code", "edits"):
+        if now == "none":
+            return "the git tree is clean (it had uncommitted edits)"
+        is_first = was == "none"
+        return "the git tree has " + (
+            "uncommitted edits (it was clean)"
+            if is_first
+            else "other uncommitted edits than it had"
+        )
+    if key.name == "NCCL's network":
+        return f"NCCL uses {now} in place of {was}{where}"
+    subject = f"the limit on {key.name}" if key.kind == "limit" else key.name
+    was, now = _telling_parts(was, now)
+    return f"{_SUBJECTS.get(subject, subject)} is {now}{where} (was {was})"
+
+
+def _telling_parts(one: str, other: str) -> tuple[str, str]:
+    """Both values, with long ones cut to the part where they begin to differ."""
+    if max(len(one), len(other)) <= _LONGEST_VALUE:
+        return one, other
+    same = next(
+        (at for at, pair in enumerate(zip(one, other, strict=False)) if len({*pair}) > 1), 0
+    )
+    # Cut at a separator, so that a user's name stays whole for the redaction to find.
+    start = max(one.rfind(sign, 0, same) for sign in ":, ") + 1
+
+    def cut(value: str) -> str:
+        kept = re.match(rf".{{0,{same - start + _LONGEST_VALUE // 2}}}[^:, ]*", value[start:])
+        assert kept
+        return "..." * bool(start) + kept[0] + "..." * (start + kept.end() < len(value))
+
+    return cut(one), cut(other)
+
+
+def _without_repeats(changes: list[Change]) -> Iterator[Change]:
+    """The changes, without those that only say another again."""
+    has_git = any(each.kind == "code" and each.name != "script" for each in changes)
+    seen = set()
+    for change in changes:
+        identity = re.sub(r"\W|_", "", change.name).lower(), change.good, change.bad
+        if identity not in seen and not (has_git and change[:2] == ("code", "script")):
+            yield change
+        seen.add(identity)
+
+
+def _slower_step(bad: RunProfile, goods: Sequence[RunProfile]) -> Iterator[Change]:
+    if found := slowdown(bad.step_seconds, [run.step_seconds for run in goods]):
+        was, now = (
+            f"{seconds:.3g} s" if seconds < 100 else f"{seconds:.0f} s" for seconds in found
+        )
+        statement = f"a step takes {now} (was {was}), {found[1] / found[0]:.1f} times as long"
+        yield Change("step-time", "step time", was, now, statement)
+
+
+def _new_warnings(bad: RunProfile, goods: Sequence[RunProfile]) -> list[Change]:
+    """The warnings that no good run printed. Of a long log, only the starts can be compared."""
+    printing = [run for run in goods if run.wordings or run.warnings]
+    known = {wording for run in printing for wording in run.warnings}
+    if not all(run.is_read_whole for run in printing):
+        known |= bad.late_warnings
+    new = [quote for wording, quote in bad.warnings.items() if printing and wording not in known]
+    return [
+        Change(
+            "warning",
+            "warning",
+            None,
+            each.text,
+            f"a new warning: {_gist(each.text)}",
+            evidence=each,
+        )
+        for each in new[-_MOST_WARNINGS:]
+    ]
+
+
+def _gist(warning: str) -> str:
+    """The warning without the place in the source that raised it, cut between two words."""
+    text = re.sub(r"^\S+:\d+: ", "", warning)
+    if len(text) <= _LONGEST_WARNING:
+        return text
+    return text[:_LONGEST_WARNING].rpartition(" ")[0] + " ..."

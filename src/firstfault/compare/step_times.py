@@ -1,0 +1,91 @@
+"""The seconds that a job's steps take, as its output gives them, and whether they have grown."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import median, quantiles
+
+from firstfault.read.log import clock
+from firstfault.read.log.prefixes import Line
+from firstfault.read.log.progress import last_counters
+
+_NUMBER = r"(?P<number>\d{1,9}(?:\.\d+)?)"
+_STATED = tuple(
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        rf"(?<![\d.]){_NUMBER} ?(?:(?P<unit>m?s)/(?:it|step|batch)|(?P<rate>it|steps?|batch)/s)",
+        r"(?:(?:step|iter(?:ation)?|batch)[ _/-]?time|time[ _/](?:per[ _])?(?:step|iter(?:ation)?))"
+        rf"(?:[ _]?\(?(?P<stated>m?s)\)?)?['\"]?[ :=]+{_NUMBER} ?(?P<unit>ms)?",
+    )
+)
+# Bars that count something else than training steps.
+_OTHER_WORK = re.compile(r"(?i)load|fetch|map|tokeniz|filter|generat|resolv|eval|valid|test|sav")
+_FRACTION = re.compile(r":\d\d[.,](\d+)")
+_FEWEST, _SLOWER, _NOTICEABLE = 5, 1.25, 0.02  # steps; a factor; seconds
+_COARSE = 10  # seconds that must lie between two stamps that have no fraction
+
+
+class StepTimes:
+    """Collects one series of step times for each wording of a line of progress."""
+
+    def __init__(self) -> None:
+        self.series: dict[str, list[float]] = defaultdict(list)
+        self._last: dict[str, tuple[float, float]] = {}  # its time and its step
+
+    def add(self, line: Line, wording: str, *, is_step: bool) -> None:
+        text = line.text[:600]
+        if _OTHER_WORK.search(re.split(r"[\d:]", text, maxsplit=1)[0]):
+            return
+        if (seconds := _stated(text)) is not None:
+            self.series[f"stated {wording.replace('it/s', 's/it')}"].append(seconds)
+        elif is_step and line.stamp:
+            self._measure(text, line.stamp, f"stamped {wording}")
+
+    def _measure(self, text: str, stamp: str, name: str) -> None:
+        """Add the time from the last such line to this one, over the steps between them."""
+        counters = last_counters(text.encode(errors="replace"))
+        step = next(
+            (counters[each] for each in ("step", "iteration", "iter") if each in counters), None
+        )
+        if step is None or (now := clock.seconds(stamp)) is None:
+            return
+        fraction = _FRACTION.search(stamp)
+        now += float(f"0.{fraction[1]}") if fraction else 0
+        then, earlier = self._last.setdefault(name, (now, step))
+        if step > earlier and now - then > (0 if fraction else _COARSE):
+            self.series[name].append((now - then) / (step - earlier))
+        elif step >= earlier and now >= then:
+            return
+        self._last[name] = now, step
+
+
+def _stated(text: str) -> float | None:
+    for pattern in _STATED:
+        if (found := pattern.search(text)) and (number := float(found["number"])):
+            parts = found.groupdict()
+            is_in_ms = "ms" in (parts.get("unit"), parts.get("stated"))
+            return 1 / number if parts.get("rate") else number / 1000 if is_in_ms else number
+    return None
+
+
+def slowdown(
+    bad: Mapping[str, Sequence[float]], goods: Sequence[Mapping[str, Sequence[float]]]
+) -> tuple[float, float] | None:
+    """A step's seconds in the slowest good run and in the bad one, if that is clearly slower.
+
+    The bad run's longest series that a good run has too decides.
+    """
+    for name in sorted(bad, key=lambda name: -len(bad[name])):
+        own = bad[name]
+        others = [each[name] for each in goods if len(each.get(name, ())) >= _FEWEST]
+        if len(own) < _FEWEST or not others:
+            continue
+        # A run that ended early is mostly warm-up, so it must be slower than the like part too.
+        parts = [part for each in others for part in (each, each[: len(own)])]
+        before, now = max(map(median, parts)), median(own)
+        is_apart = quantiles(own)[0] > max(quantiles(part)[2] for part in parts)
+        is_slower = is_apart and now >= before * _SLOWER and now - before >= _NOTICEABLE
+        return (max(map(median, others)), now) if is_slower else None
+    return None
