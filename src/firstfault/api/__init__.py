@@ -74,7 +74,7 @@ def explain(
         def read(names: list[str], number: int | None) -> JudgedRun:
             own = LogReader(reader.vocabulary, MARKERS, jobs)
             other = read_inputs(names, own, matcher, number, progress)
-            return JudgedRun(other, _judge(other, matcher, number, has_observer=False))
+            return JudgedRun(other, _judge(other, matcher, number, has_observer=False), number)
 
         comparer = Comparer(catalogue.guidance().signs, read, judge)
         verdict = comparer.add_comparison(JudgedRun(found, verdict, attempt), goods)

@@ -10,7 +10,7 @@ from firstfault.compare.profile import RunProfile
 from firstfault.model.report import Comparison
 
 _MOST_CHANGES, _MOST_SET_ASIDE = 200, 20
-_ENOUGH_WORDINGS = 5
+_ENOUGH_WORDINGS, _MANY_WORDINGS = 5, 10
 _LITTLE, _MOST = 0.2, 0.8  # shares of the wordings that two runs have in common
 
 
@@ -49,7 +49,11 @@ def _why_unrelated(bad: RunProfile, good: RunProfile) -> str | None:
         return None if is_renamed else f"it ran {min(theirs)}, and this one {min(ours)}"
     # A run that failed at its start has printed little, and mostly what no good run prints.
     have_worked = bad.has_worked and good.has_worked
-    if (have_worked or (fewer >= _ENOUGH_WORDINGS and not ours)) and shared < _LITTLE * fewer:
+    if fewer >= _MANY_WORDINGS:
+        is_other = shared < _LITTLE * fewer and (have_worked or not ours)
+    else:
+        is_other = have_worked and fewer > 0 and not shared
+    if is_other:
         return "the two print next to nothing in common"
     return None
 

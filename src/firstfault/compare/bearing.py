@@ -41,6 +41,7 @@ _MODEL_SIZE = (
     r"|dtype|zero|offload|fsdp|parallel|hidden|layers|model|lora|resolution|world size"
 )
 _LINKS = r"^transport|nccl|gloo|\bfi_|ucx|rdma|fabric|locked memory|world size|nodes|timeout"
+_WAITS = rf"{_LINKS}|^code|^step-time|torch_|parallel|unused|drop_last|accum"
 _NATIVE = r"^system|^package (?:torch|triton|nvidia|flash|numpy)|\bld_|cuda"
 # What can lead to a failure of each category, as a pattern for "KIND NAME" in lower case.
 _LEADS_TO: dict[Category, str] = {
@@ -48,13 +49,14 @@ _LEADS_TO: dict[Category, str] = {
     "host-memory": r"workers|prefetch|memory|shm|batch|offload|cache|stream|malloc|world size",
     "resource-limit": r"^limit|workers|prefetch|threads|world size",
     "network": _LINKS,
-    "desync": rf"{_LINKS}|^code|^step-time|torch_|parallel|unused|drop_last|accum",
+    "desync": _WAITS,
     "numerics": r"\blr\b|_lr|learning.rate|precision|(?:bf|fp)16|dtype|eps|clip|norm|warmup|scal"
     r"|tf32|attn|optim",
     "environment": rf"{_NATIVE}|offline",
     "native-crash": rf"{_NATIVE}|stack size|thread",
     "hardware": r"gpu|kernel|rdma ports",
     "launch-config": r"^launch|parallel|batch|ifname",
+    "unknown": _WAITS,  # a wait that ran out, or an end without a word
     "code": r"^code|world size",
     "data": r"^code|data|path|file|tokenizer|resume|checkpoint$",
     "storage": r"save|file size|cache",

@@ -63,6 +63,8 @@ def _like_for_like(
     """The key's values from the best origin that both sides have, or else from the best of each."""
     known = [origin for origin in _ORIGINS if bad.of(origin).get(key)]
     for origin in known:
+        if origin == "printed" and origin != known[0]:
+            break  # a record says more than a log
         if before := [values for run in goods if (values := run.of(origin).get(key))]:
             return bad.of(origin), bad.of(origin).get(key), before
 

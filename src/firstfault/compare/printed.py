@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from firstfault.compare.profile import Facts, Key, RunProfile, wording_of
@@ -20,6 +21,7 @@ from firstfault.reason.history import STRAY_PROGRESS
 
 NOT_SHOWN = "not shown as set"
 _MOST_BYTES, _LONGEST_LINE, _START = 2 << 20, 32 << 10, 128 << 10
+_LEAD_IN = 16 << 10  # bytes, with the traceback that stands between
 _TRAILING = 20  # lines of progress that may follow a failure
 _REPEATED = 3  # lines of one wording, from which on they are a series and no configuration
 _WARNING = re.compile(
@@ -49,30 +51,27 @@ class _Message(NamedTuple):
     line: Line
     quote: Evidence
     offset: int
-    is_before_failure: bool
+    to_failure: float  # the bytes from its end to where the job begins to fail in its file
+
+    @property
+    def is_before_failure(self) -> bool:
+        return self.to_failure >= 0
 
 
 def add_printed(profile: RunProfile, sections: Sequence[Section], quoted: _Quoted) -> str:
     """Add what one launch printed, and return that text."""
-    facts, steps = profile.of("printed"), StepTimes()
-    found = list(_messages(profile, sections, quoted))
-    wordings = [wording_of(each.line.text, 4) for each in found]
-    times = Counter(wordings)
-    for message, wording in zip(found, wordings, strict=True):
-        line = message.line
-        text = line.text.strip()
+    found = list(_without_stacks(_messages(profile, sections, quoted)))
+    warnings, own = [], []
+    for message in found:
+        text = message.line.text.strip()
         if text.startswith("NCCL INFO "):
-            _add_nccl(facts, text.removeprefix("NCCL INFO "), message)
-        elif (warning := _WARNING.search(text, 0, 400)) or line.level in ("W", "E"):
-            _add_warning(profile, text[warning.end() if warning else 0 :], message)
-        elif not text.startswith(_NOT_OWN):
-            is_step = is_progress(text) and times[wording] >= _REPEATED
-            steps.add(line, wording, is_step=is_step)
-            if message.is_before_failure and not is_step:
-                _add_settings(profile, text, message)
-            if message.is_before_failure and wording and not text.startswith(("File ", "warn")):
-                profile.wordings.add(wording)
-    profile.step_seconds.update(steps.series)
+            _add_nccl(profile.of("printed"), text.removeprefix("NCCL INFO "), message)
+        elif (warning := _WARNING.search(text, 0, 400)) or message.line.level in ("W", "E"):
+            warnings.append((wording_of(text[warning.end() if warning else 0 :]), message))
+        elif text and not text.startswith(_NOT_OWN):
+            own.append(message)
+    _add_own_lines(profile, own)
+    _add_warnings(profile, warnings, own)
     profile.has_worked = any(e.end.progress - e.start.progress > STRAY_PROGRESS for e in sections)
     return "\n".join(each.line.text for each in found)
 
@@ -100,16 +99,27 @@ def _messages(
                     for line in messages(raw[:_LONGEST_LINE].decode(errors="replace").rstrip()):
                         place = number if is_numbered else None
                         quote = Evidence(log.name, place, line.text.strip()[:QUOTE_LIMIT])
-                        yield _Message(line, quote, offset - start, offset + len(raw) <= failure)
+                        yield _Message(line, quote, offset - start, failure - offset - len(raw))
                 offset += len(raw)
                 number += raw.endswith(b"\n")
         profile.is_read_whole &= unread <= 0
 
 
-def _failure_offset(section: Section, quoted: _Quoted) -> int:
+def _without_stacks(found: Iterable[_Message]) -> Iterator[_Message]:
+    """The messages without the source code that tracebacks and Python's warnings quote."""
+    quotes_code = False
+    for message in found:
+        text = message.line.text
+        is_frame = text.lstrip().startswith(('File "', "Traceback ("))
+        if not (is_frame or (quotes_code and text.startswith("  "))):
+            yield message
+        quotes_code = is_frame or "Warning: " in text or (quotes_code and text.startswith("    "))
+
+
+def _failure_offset(section: Section, quoted: _Quoted) -> float:
     """Where the job begins to fail in this file. What follows are effects, and no changes."""
     if quoted is None:
-        return section.end.offset
+        return math.inf
     places = {(each.file, each.line) for each in quoted}
     signs = (
         each.at.offset
@@ -120,7 +130,7 @@ def _failure_offset(section: Section, quoted: _Quoted) -> int:
         or each.entry.role == "symptom"
         or (each.file, each.quoted_line) in places
     )
-    return min(signs, default=section.end.offset)
+    return min(signs, default=math.inf)
 
 
 def _add(facts: Facts, kind: ChangeKind, name: str, value: str, message: _Message) -> None:
@@ -141,12 +151,27 @@ def _add_nccl(facts: Facts, text: str, message: _Message) -> None:
         facts.otherwise["variable"] = NOT_SHOWN
 
 
-def _add_settings(profile: RunProfile, text: str, message: _Message) -> None:
-    if found := _VERSION.match(text):
-        add_version(profile, found[1], found[2], message.quote)
-        return
-    for name, value in settings_in(text):
-        _add(profile.of("printed"), "setting", name, value, message)
+def _add_own_lines(profile: RunProfile, own: Sequence[_Message]) -> None:
+    """Add the versions, settings and step times in the lines that the program itself printed."""
+    facts, steps = profile.of("printed"), StepTimes()
+    wordings = [wording_of(each.line.text, 4) for each in own]
+    times, at_work = Counter(wordings), set()
+    for message, wording in zip(own, wordings, strict=True):
+        text, file = message.line.text.strip(), message.quote.file
+        is_step = times[wording] >= _REPEATED and is_progress(text)
+        steps.add(message.line, wording, is_step=is_step)
+        if wording and message.is_before_failure:
+            profile.wordings.add(wording)
+        if is_step:
+            at_work.add(file)
+        elif found := _VERSION.match(text):
+            add_version(profile, found[1], found[2], message.quote)
+        else:
+            for name, value in settings_in(text, is_at_work=file in at_work):
+                # Buffered output lands after the error, but so does what the error says.
+                if message.is_before_failure or ("setting", name) not in facts.values:
+                    _add(facts, "setting", name, value, message)
+    profile.step_seconds.update(steps.series)
 
 
 def add_version(
@@ -171,9 +196,18 @@ def add_version(
             facts.quotes[key, version] = quote
 
 
-def _add_warning(profile: RunProfile, text: str, message: _Message) -> None:
-    wording = wording_of(text)
-    if wording and message.is_before_failure and wording not in profile.warnings:
-        profile.warnings[wording] = message.quote
-        if message.offset > _START:
-            profile.late_warnings.add(wording)
+def _add_warnings(
+    profile: RunProfile, warnings: Sequence[tuple[str, _Message]], own: Sequence[_Message]
+) -> None:
+    """Add the first of each wording, but for those that belong to the failure."""
+    last_own = {each.quote.file: each.offset for each in own if each.is_before_failure}
+    for wording, message in warnings:
+        # What a library logs last before the failure is the failure's own first sign.
+        is_last = message.offset > last_own.get(message.quote.file, -1)
+        leads_in = (
+            is_last and message.to_failure < _LEAD_IN and "Warning: " not in message.line.text
+        )
+        if wording and message.is_before_failure and not (leads_in or wording in profile.warnings):
+            profile.warnings[wording] = message.quote
+            if message.offset > _START:
+                profile.late_warnings.add(wording)

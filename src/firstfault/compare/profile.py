@@ -76,8 +76,9 @@ def steady(value: str, hosts: Iterable[str] = ()) -> str:
     """The value without the times, ids, addresses, hosts and temporary paths in it."""
     if re.fullmatch(r"-?[\d,_]+(?:\.\d+)?(?:[eE][-+]?\d+)?", value):
         return value
-    words = re.split(r"([\w-]+)", value)
-    return _VOLATILE.sub("*", "".join("*" if word in hosts else word for word in words))
+    for host in sorted((each for each in hosts if each in value), key=len, reverse=True):
+        value = re.sub(rf"(?<![^\W_]){re.escape(host)}(?![^\W_])", "*", value)
+    return _VOLATILE.sub("*", value)
 
 
 def wording_of(text: str, most: int = 12) -> str:

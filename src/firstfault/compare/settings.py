@@ -13,7 +13,7 @@ _VALUE = (
 )
 # A line that is one setting may have words for its name: `Num examples = 1,000`.
 _WHOLE_LINE = re.compile(
-    rf"""['"]?([A-Za-z][\w ().,&/-]{{0,80}}?)['"]?(?: *=|: | \.{{2,}}) *(\d[\d,]*\d|{_VALUE}),?"""
+    rf"""['"]?(?!.* --)([A-Za-z][\w ().,&/-]{{0,80}}?)['"]?(?: *=|: | \.{{2,}}) *(\d[\d,]*\d|{_VALUE}),?"""
 )
 # Among others, a value ends at a separator or at the next setting. In prose, words would follow.
 _PAIR = re.compile(
@@ -24,8 +24,8 @@ _FLAG = re.compile(rf"(?<!\S)(--{_NAME})[ =](?!--)([^\s'\",\]]{{1,200}})")
 # By the end of a name, with `_` between its words.
 _OWN_TO_A_RUN = re.compile(
     r"(?:^|_)(?:[pgut]?ids?|uuid|jobid|key|hash|fingerprint|ports?|addr(?:ess)?|ips?|url|uri"
-    r"|endpoint|hosts?|hostname|(?<!per_)node|nodelist|list|master|server|rank|index|idx|date|now"
-    r"|(?:run|exp|experiment|job|task|session|trial|wandb|pod|node|host)(?:_?name|_group)?"
+    r"|endpoint|hosts?|hostname|nodelist|list|master|server|rank|index|idx|date|now"
+    r"|(?:run|exp|experiment|job|task|session|trial|wandb|pod|(?<!per_)node|host)(?:_?name|_group)?"
     r"|(?:out(?:put)?|log(?:s|ging)?|save|work|run|exp|results?|te?mp|tensorboard|wandb|root)"
     r"_?(?:dir|path|file|folder)|save|to|at|on|in|from|version|visible_devices)$"
 )
@@ -37,17 +37,21 @@ _MEASURED = re.compile(
 )
 _SECRET = re.compile(r"secret|passw|credential|auth|(?:^|_)(?:token|pwd|pass)$")
 _LONG_FRACTION = re.compile(r"-?(?=[\d.]*?[1-9](?:\.?\d){2,}?(?<!0))\d*\.\d+(?:[eE][-+]?\d+)?")
+_FRACTION = re.compile(r"-?\d*\.\d+")
 _TUNED = re.compile(r"lr|rate|beta|decay|eps|momentum|ratio|frac|utilization|dropout|scale")
 _QUANTITY = re.compile(r"[\d.]+(?:%|[mu]?s|[kKMG]i?B)")
 
 
-def settings_in(text: str) -> Iterator[tuple[str, str]]:
-    """Each name and value that the line sets, and that two like runs would have in common."""
+def settings_in(text: str, *, is_at_work: bool = False) -> Iterator[tuple[str, str]]:
+    """Each name and value that the line sets, and that two like runs would have in common.
+
+    Once a job `is_at_work`, any fraction that it prints is taken for a measurement.
+    """
     whole = _WHOLE_LINE.fullmatch(text)
     pairs = [whole.groups()] if whole else [*_PAIR.findall(text), *_FLAG.findall(text)]
     for name, written in pairs:
         value = written.strip("'\"")
-        if value and _is_setting(name, value):
+        if value and _is_setting(name, value) and not (is_at_work and _FRACTION.fullmatch(value)):
             yield name.strip(), value
 
 
