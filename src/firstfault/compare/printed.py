@@ -160,12 +160,13 @@ def _add_own_lines(profile: RunProfile, own: Sequence[_Message]) -> None:
         text, file = message.line.text.strip(), message.quote.file
         is_step = times[wording] >= _REPEATED and is_progress(text)
         steps.add(message.line, wording, is_step=is_step)
+        if found := _VERSION.match(text):
+            add_version(profile, found[1], found[2], message.quote)
+            continue
         if wording and message.is_before_failure:
             profile.wordings.add(wording)
         if is_step:
             at_work.add(file)
-        elif found := _VERSION.match(text):
-            add_version(profile, found[1], found[2], message.quote)
         else:
             for name, value in settings_in(text, is_at_work=file in at_work):
                 # Buffered output lands after the error, but so does what the error says.

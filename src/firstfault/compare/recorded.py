@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from firstfault.compare.profile import Facts, RunProfile
 from firstfault.model.words import binary_size
-from firstfault.read.run_folder.provenance import Record, Settings
+from firstfault.read.run_folder.provenance import ProcessSettings, Record
 
 NOT_INSTALLED, UNSET = "not installed", "unset"
 _SIZES = ("locked memory", "stack size", "address space", "data size", "file size")
@@ -35,7 +35,7 @@ def package_key(name: str) -> str:
     return name.lower().replace("_", "-").replace(".", "-")
 
 
-def _add_settings(facts: Facts, settings: Settings, hosts: list[str]) -> None:
+def _add_settings(facts: Facts, settings: ProcessSettings, hosts: list[str]) -> None:
     for name, value in settings.variables.items():
         facts.add("variable", name, UNSET if value is None else value or "empty", hosts)
     for name, limit in settings.limits.items():

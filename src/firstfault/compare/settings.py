@@ -13,7 +13,8 @@ _VALUE = (
 )
 # A line that is one setting may have words for its name: `Num examples = 1,000`.
 _WHOLE_LINE = re.compile(
-    rf"""['"]?(?!.* --)([A-Za-z][\w ().,&/-]{{0,80}}?)['"]?(?: *=|: | \.{{2,}}) *(\d[\d,]*\d|{_VALUE}),?"""
+    rf"""['"]?(?!.* --)([A-Za-z][\w ().,&/-]{{0,80}}?)['"]?"""
+    rf"""(?: *=|: | \.{{2,}}) *(\d[\d,]*\d|{_VALUE}),?"""
 )
 # Among others, a value ends at a separator or at the next setting. In prose, words would follow.
 _PAIR = re.compile(

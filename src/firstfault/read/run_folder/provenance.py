@@ -15,7 +15,7 @@ from firstfault.read.typed import rebuild
 
 
 @dataclass(frozen=True)
-class Settings:
+class ProcessSettings:
     """A process's variables, None where unset, and its soft limits."""
 
     variables: Mapping[str, str | None] = field(default_factory=dict)
@@ -34,8 +34,8 @@ class Checkout:
 class Record:
     """What one kind of node ran on. docs/run-folder.md describes the fields."""
 
-    started: Settings = Settings()
-    joined: Settings | None = None
+    started: ProcessSettings = ProcessSettings()
+    joined: ProcessSettings | None = None
     imported: Mapping[str, str] = field(default_factory=dict)
     installed: Mapping[str, str] = field(default_factory=dict)
     python: str = ""
