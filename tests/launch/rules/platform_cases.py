@@ -215,6 +215,15 @@ CASES = [
         batch("PBS", [SELECT], "mpiexec -n «16¦8» -ppn 4 python train.py"),
     ),
     script(
+        "the lines of the node file are not nodes",
+        "node-count-differs/too-few",
+        batch(
+            "PBS",
+            [f"{SELECT}:mpiprocs=4"],
+            "N=$(«cat¦sort -u» $PBS_NODEFILE | wc -l); pbsdsh -u " + C10D.replace("2", "$N"),
+        ),
+    ),
+    script(
         "a late directive",
         "directive-ignored/too-late",
         batch("PBS", ["-q gpu"], "«¦# »cd work", f"#PBS {SELECT}", f"pbsdsh {C10D}"),

@@ -21,6 +21,10 @@ TASK_RANKS = word_set(
     """OMPI_COMM_WORLD_RANK PMI_RANK PMIX_RANK PALS_RANKID PALS_NODEID JSM_NAMESPACE_RANK
     LSF_PM_TASKID"""
 )
+_LINE_COUNT = re.compile(  # with no white space
+    r"wc-l<\$PBS_NODEFILE|echo\$SKYPILOT_NODE_IPS\|wc-[lw]"
+    r"|(?:cat|sort|sort-u|uniq)<?\$PBS_NODEFILE(?:\|(?:sort|sort-u|uniq))*\|wc-l"
+)
 _JSRUN_SHORT = """n=nrs r=rs_per_host a=tasks_per_rs g=gpu_per_rs c=cpu_per_rs p=np b=bind
     d=launch_distribution l=latency_priority E=env"""
 _JSRUN_ALIASES = dict(pair.split("=") for pair in _JSRUN_SHORT.split())
@@ -141,6 +145,16 @@ def batch_variables(request: Request, script: str) -> dict[str, Word]:
     unset = TASK_RANKS.union(() if is_slurm else re.findall(r"\bSLURM_\w+", script))
     known = {name: Word.of(str(each.value)) for name, each in values.items() if each}
     return dict.fromkeys(unset, Word.of(PROBABLY_EMPTY)) | known
+
+
+def counted_lines(command: str, request: ParsedOptions | None) -> int | None:
+    """The output of a command that counts the lines of the job's list of nodes, if it is one."""
+    found = _LINE_COUNT.fullmatch(re.sub(r"""[\s"{}]""", "", command))
+    if not found or not isinstance(request, Request) or not (nodes := count(request, "nodes")):
+        return None
+    slots = count(request, "ntasks_per_node")
+    is_each_once = "uniq" in found[0] or "sort-u" in found[0] or not slots
+    return nodes.value * (slots.value if slots and not is_each_once else 1)
 
 
 def starter_options(name: str, words: Sequence[Word]) -> ParsedOptions:

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from firstfault.launch.assembly import JobAssembler
-from firstfault.launch.commands.launch import Wrapper
+from firstfault.launch.commands.launch import Launch, Wrapper
 from firstfault.launch.commands.schedulers import REPLICAS, Request
 from firstfault.launch.commands.wrappers import SHELLS, program_name
 from firstfault.launch.configs.tree import ConfigNode, MalformedError, read_yaml_documents
 from firstfault.launch.inputs import LintInputs
 from firstfault.launch.job import NO_LAUNCH, JobSpec
 from firstfault.launch.manifests.kubernetes import read_workloads
-from firstfault.launch.manifests.replicas import Replicas, Workload
+from firstfault.launch.manifests.replicas import Replicas, Workload, total_of
 from firstfault.launch.manifests.skypilot import read_tasks
 from firstfault.launch.rules.launchers import peer_problems
 from firstfault.launch.rules.problem import Problems, error
@@ -79,16 +79,13 @@ class ManifestReader:
             self._skip(workload.span, workload.unread or "it has no container")
         groups = [self._run(replicas) for replicas in workload.replicas]
         jobs = [job for group in groups for job in group]
-        for job in jobs:
-            job.has_other_launches |= len(groups) > 1
-        # Where each kind of pod runs one launcher, those are the nodes of one job.
-        launchers = [[job for job in group if job.launch.runs_on_each_node] for group in groups]
-        peers = [group[0] for group in launchers if len(group) == 1 and not group[0].on_some_tasks]
-        is_one_job = workload.span.text == "PyTorchJob" and len(peers) == len(groups) > 1
-        if is_one_job and any(job.launch.nodes != 1 for job in peers):
+        for job in jobs if len(groups) > 1 else ():
+            job.has_other_launches = job.has_peers = True
+        if peers := _peers(workload, groups):
             self.assembler.problems += peer_problems(peers)
-            for job in peers:
-                job.has_peers = True
+            counts = [each.count for each in workload.replicas]
+            for each in workload.replicas if workload.is_whole else ():
+                each.request.put("nodes", total_of(counts))
         return jobs
 
     def _run(self, replicas: Replicas) -> list[JobSpec]:
@@ -109,6 +106,7 @@ class ManifestReader:
             jobs = [JobSpec(launch, replicas.request)]
         for job in jobs:
             job.sources.add(source)
+            job.launch = _with_operator(job.launch)
             if job.launch.nodes in replicas.separate_sizes and not _needs_more(job, replicas):
                 job.allocation = _without_nodes(replicas.request)
         return jobs
@@ -128,6 +126,28 @@ class ManifestReader:
             wrappers=(Wrapper(REPLICAS, options, count.span if count else None),),
             allocation=replicas.request,
         )
+
+
+def _peers(workload: Workload, groups: Sequence[Sequence[JobSpec]]) -> list[JobSpec]:
+    """The one launcher of each kind of pod, if each waits for more nodes than its own kind."""
+    peers = []
+    for replicas, group in zip(workload.replicas, groups, strict=True):
+        launchers = [job for job in group if job.launch.runs_on_each_node]
+        if len(launchers) != 1 or launchers[0].on_some_tasks:
+            return []
+        peers += launchers if _needs_more(launchers[0], replicas) else []
+    return peers if len(peers) == len(groups) > 1 else []
+
+
+def _with_operator(launch: Launch) -> Launch:
+    """`launch`, with what Kubeflow's variables add to the launcher's own settings."""
+    nodes = launch.environment.get("PET_NNODES")
+    if launch.launcher == "accelerate" and launch.nodes == 1 and nodes and nodes.number != 1:
+        # For one machine, accelerate leaves the nodes to torchrun's variables.
+        return replace(launch, nodes=None, min_nodes=None, world_size=None)
+    if launch.rendezvous.backend == "c10d" and launch.variable("PET_NODE_RANK") == "0":
+        return replace(launch, node_rank=0)  # the Master, which may name itself localhost
+    return launch
 
 
 def _needs_more(job: JobSpec, replicas: Replicas) -> bool:

@@ -24,6 +24,7 @@ from firstfault.launch.manifests.replicas import (
     count_word,
     items,
     scalar,
+    total_of,
 )
 from firstfault.launch.rules.problem import error
 from firstfault.launch.text import PER_NODE, UNKNOWN, Word
@@ -51,7 +52,7 @@ def read_workloads(
         kind, spec = document.get("kind"), document.get("spec")
         if not kind or not spec:
             continue
-        reader = _Reader(Workload(kind.span), maps, is_alone=len(with_pods) == 1)
+        reader = _Reader(Workload(kind.span, is_whole=len(with_pods) == 1), maps)
         if kind.value == "PyTorchJob":
             reader.read_pytorch_job(spec)
         elif kind.value == "TrainJob":
@@ -65,7 +66,8 @@ def read_workloads(
         elif kind.value in _RUNTIMES:
             reader.workload.unread = "a runtime is checked with each TrainJob that names it"
         else:
-            reader.workload.unread = f"lint does not read the kind {kind.span.text[:60]}"
+            name = f"{kind.span.text} of {document.at('apiVersion')}"
+            reader.workload.unread = f"lint does not read a {name[:80]}"
         yield reader.workload
 
 
@@ -75,12 +77,10 @@ def _has_pods(node: ConfigNode) -> bool:
 
 
 class _Reader:
-    """Fills in one workload. `is_alone` says that no other in its file can supply more nodes."""
+    """Fills in one workload."""
 
-    def __init__(
-        self, workload: Workload, config_maps: Mapping[str, ConfigNode], *, is_alone: bool
-    ) -> None:
-        self.workload, self.config_maps, self.is_alone = workload, config_maps, is_alone
+    def __init__(self, workload: Workload, config_maps: Mapping[str, ConfigNode]) -> None:
+        self.workload, self.config_maps = workload, config_maps
         self.problems = workload.problems
 
     def add(
@@ -97,7 +97,7 @@ class _Reader:
         for each in items(spec, "containers"):
             self.problems += [*container_problems(each), *gpu_problems(each)]
         replicas = read_pod(Pod(spec, container, self.config_maps), count, nodes, variables)
-        if not container.get("envFrom"):
+        if not container.get("envFrom") and "$" not in str(container.at("image")):  # no template
             replicas.unset = {*_WITH_MASTER, "NODE_RANK", _INDEX} - replicas.environment.keys()
         self.workload.replicas.append(replicas)
         return replicas
@@ -106,13 +106,11 @@ class _Reader:
         table = spec.get("pytorchReplicaSpecs")
         roles = {name.title(): role for name, role in table.table.items()} if table else {}
         counts = {name: count_at(role, "replicas", 1) for name, role in roles.items()}
-        known = [each for each in counts.values() if each]
-        total = None
-        if known and len(known) == len(counts):
-            total = LocatedCount(sum(each.value for each in known), max(known, key=_value).span)
+        total = total_of([*counts.values()])
         shared = _pytorch_job_variables(spec, counts, total)
-        # An elastic job starts with any number of pods in its range.
-        nodes = None if spec.get("elasticPolicy") and len(roles) > 1 else total
+        # An elastic job with a Master counts only its workers, unless it gives a range.
+        self.workload.is_whole = not (spec.get("elasticPolicy") and len(roles) > 1)
+        nodes = total if self.workload.is_whole else None
         for name, role in roles.items():
             count, variables = counts[name], dict(shared)
             if "Master" in roles:
@@ -143,16 +141,17 @@ class _Reader:
         is_one = count and count.value == 1 and (not completions or completions.value == 1)
         variables = {_INDEX: Word.of("0" if is_one else PER_NODE)} if is_indexed else {}
         # A Job of one pod is often one node of several, each with a file of its own.
-        nodes = count if self.is_alone and not is_one else None
+        nodes = count if self.workload.is_whole and not is_one else None
         if replicas := self.add(spec.get("template.spec"), count, nodes, variables):
             replicas.separate_sizes = (1, each.value if each else 1)
 
     def read_job_set(self, spec: ConfigNode) -> None:
         jobs = items(spec, "replicatedJobs")
-        self.is_alone &= len(jobs) == 1
         for job in jobs:
             if template := job.get("template.spec"):
                 self.read_job(template, count_at(job, "replicas", 1), "Indexed")
+        for replicas in self.workload.replicas if len(jobs) > 1 else ():
+            replicas.request.values.pop("nodes", None)  # which of them train shows only later
 
     def read_train_job(self, spec: ConfigNode, everything: Sequence[ConfigNode]) -> None:
         name, trainer = spec.at("runtimeRef.name"), spec.get("trainer") or ConfigNode({}, spec.span)
@@ -185,10 +184,6 @@ class _Reader:
         if replicas and (is_patched or not runtime):
             replicas.request.default_shm = None
             replicas.unset &= _WITH_MASTER if is_torch and not is_patched else set()
-
-
-def _value(count: LocatedCount) -> int:
-    return count.value
 
 
 def _is_other_name(name: ConfigNode) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from firstfault.launch.commands.schedulers import Request
@@ -42,6 +43,7 @@ class Workload:
     replicas: list[Replicas] = field(default_factory=list)
     problems: list[LintProblem] = field(default_factory=list)
     unread: str = ""
+    is_whole: bool = True  # False where other pods may join it, or not all of its own have to
 
 
 def items(node: ConfigNode | None, path: str) -> list[ConfigNode]:
@@ -57,6 +59,13 @@ def count_at(node: ConfigNode, path: str, default: int | None = None) -> Located
         return LocatedCount(default, None) if default else None
     number = scalar(found).number
     return LocatedCount(number, found.span) if number and number > 0 else None
+
+
+def total_of(counts: Sequence[LocatedCount | None]) -> LocatedCount | None:
+    """The sum of the counts, at the place of the largest, if all are known."""
+    known = sorted(filter(None, counts), key=lambda count: count.value)
+    is_known = known and len(known) == len(counts)
+    return LocatedCount(sum(each.value for each in known), known[-1].span) if is_known else None
 
 
 def count_word(count: LocatedCount | None) -> Word:

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 from firstfault.launch.commands.launch import Wrapper
 from firstfault.launch.commands.options import ParsedOptions
-from firstfault.launch.commands.schedulers import TASK_RANKS
+from firstfault.launch.commands.schedulers import TASK_RANKS, counted_lines
 from firstfault.launch.shell.syntax import end_of_group
 from firstfault.launch.text import (
     BATCH_NODE_ID,
@@ -307,6 +307,8 @@ def _output_of(command: Word, state: ShellState) -> Word:
         return Word.of("")
     if text.startswith("expr ") and not re.search(r"[|;&]", text):
         return arithmetic(Word.of(re.sub(r"[\\\"']", "", text[5:])), state)
+    if "PBS_NODEFILE" not in state.variables and (lines := counted_lines(text, state.allocation)):
+        return Word.of(str(lines))
     if re.match(r"hostname(?: +-\w+| +--[\w-]+)* *(?:\|(?!.*(?:sed|rev|-d *.?-))|\Z)", text):
         return Word.of(state.node_marker)
     return Word.of(state.random_marker if _RANDOM.match(text) else UNKNOWN)
