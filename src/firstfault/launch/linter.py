@@ -25,6 +25,7 @@ from firstfault.launch.rules import (
     gpus,
     launchers,
     library_variables,
+    megatron,
     parallel,
     platforms,
     slurm,
@@ -50,6 +51,7 @@ RULE_MODULES = (
     transformers,
     distributed,
     parallel,
+    megatron,
     library_variables,
 )
 # Pasting itself causes these, or people do when they hide their names and hosts.

@@ -121,7 +121,7 @@ def test_a_sound_batch_script_has_no_finding(script):
         (pytorch_job(pod(RUN), workers="{{ .Values.workers }}"), "a template"),
         ("{{- if .Values.on }}\n" + pytorch_job(pod(RUN)), "a template"),
         (pytorch_job(pod("", "args: [--epochs=1]")), "its image has the command"),
-        (manifest("StatefulSet", pod(RUN)), "does not read a StatefulSet"),
+        (manifest("StatefulSet", pod(RUN)), "does not read the kind StatefulSet"),
         (RUNTIME, "checked with each TrainJob"),
         (sky_task("echo hello"), "no launch command"),
     ],

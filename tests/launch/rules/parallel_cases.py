@@ -1,4 +1,4 @@
-"""Faulty jobs for firstfault.launch.rules.parallel and .library_variables."""
+"""Faulty jobs for firstfault.launch.rules.parallel, .megatron and .library_variables."""
 
 from tests.launch.manifests.samples import pod, pytorch_job
 from tests.launch.samples import Case, job
@@ -18,10 +18,18 @@ def run(name, text, wording=MULTIPLE, **more):
 
 CASES = [
     run("groups of ranks", f"{GPT} {TP} 4 \\\n {PP} «4¦2»"),
-    run("groups of experts", f"{GPT} {TP} 2 --num-experts 8 --expert-model-parallel-size «8¦4»"),
+    run(
+        "groups of experts",
+        f"{GPT} {TP} 2 --sequence-parallel --num-experts 8 --expert-model-parallel-size «8¦4»",
+    ),
     run("experts", f"{GPT} --num-experts «6¦8» --expert-model-parallel-size 4"),
     run("the global batch", f"{GPT} {TP} 2 --micro-batch-size 2 --global-batch-size «12¦16»"),
     run("heads", f"{GPT} {TP} 8 --num-attention-heads «28¦32»"),
+    run(
+        "query groups",
+        f"{GPT} {TP} 4 --group-query-attention --num-query-groups «6¦2»",
+        "parallel-sizes-do-not-divide/nested",
+    ),
     run("the hidden size", f"{GPT} --hidden-size «1000¦1024» --num-attention-heads 16"),
     run("layers", f"{GPT} {PP} 4 --num-layers «30¦32»"),
     run(

@@ -18,7 +18,8 @@ BATCH = "--micro-batch-size 1 --global-batch-size 4"
         f"{GPT} {TP} 3 --use-checkpoint-args",
         f"{GPT} {PP} 4 --num-layers 30 --decoder-last-pipeline-num-layers 6",
         f"{GPT} {PP} 4 --num-layers 31 --account-for-embedding-in-pipeline-split",
-        f"{GPT} {TP} 4 --expert-tensor-parallel-size 1 --expert-model-parallel-size 8 --num-experts 8",
+        f"{GPT} {TP} 4 --sequence-parallel --expert-tensor-parallel-size 1 "
+        "--expert-model-parallel-size 8 --num-experts 8",
         f"{GPT} {TP} 2",  # the image may set CUDA_DEVICE_MAX_CONNECTIONS
         f"python tools/convert.py {TP} 4",
         f"{TITAN} --config big --parallelism.data_parallel_shard_degree 2",

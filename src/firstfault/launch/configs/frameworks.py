@@ -13,12 +13,13 @@ from typing import Literal, NamedTuple
 class Requirement(NamedTuple):
     """That one product of sizes is a multiple of another, or stands in some other relation to it.
 
-    A product is a text of short names and numbers. `world` is the number of ranks.
+    A product is a text of short names and numbers. `world` is the number of ranks. Of two
+    products that are "nested", either divides the other.
     """
 
     whole: str
     parts: str
-    relation: Literal["multiple", "equal", "at-least"] = "multiple"
+    relation: Literal["multiple", "nested", "equal", "at-least"] = "multiple"
     when: str = ""  # a size that must be given, and not as 1 or less unless the relation is equal
     unless: str = ""  # a pattern for the settings that lift the requirement
     is_certain: bool = True
@@ -77,12 +78,15 @@ MEGATRON = Framework(
         "groups": "num_query_groups",
         "experts": "num_experts",
         "length": "seq_length",
+        "positions": "max_position_embeddings",
     },
     (
         Requirement("world", "tp pp cp"),
         Requirement("world", "expert_tp ep pp", when="ep", unless="extend_ep"),
         Requirement("batch", "micro dp", unless=_ANY_BATCH),
         Requirement("heads", "tp", unless="unaligned"),
+        Requirement("groups", "tp", "nested", when="groups"),
+        Requirement("positions", "length", "at-least"),
         Requirement("hidden", "heads", unless="kv_channels|latent_attention"),
         Requirement("layers", "pp virtual stages", unless=_UNEVEN_STAGES),
         Requirement("experts", "ep"),

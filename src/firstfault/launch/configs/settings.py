@@ -34,9 +34,10 @@ class Settings:
     def number(self, name: str) -> int | None:
         return self.values[name].number if name in self.values else None
 
-    def is_on(self, name: str) -> bool:
-        """Whether the setting is given, and may be other than off."""
-        return name in self.values and self.values[name].text.lower() not in ("false", "null", "0")
+    def has_any(self, pattern: str) -> bool:
+        """Whether a setting whose name matches is given, and may be other than off."""
+        words = (word for name, word in self.values.items() if re.search(pattern, name))
+        return any(word.text.lower() not in ("false", "null", "0") for word in words)
 
     def add_toml(self, source: SourceText) -> None:
         """Add what the file sets and the command does not. Raises MalformedError."""

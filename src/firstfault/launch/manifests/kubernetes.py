@@ -66,8 +66,8 @@ def read_workloads(
         elif kind.value in _RUNTIMES:
             reader.workload.unread = "a runtime is checked with each TrainJob that names it"
         else:
-            name = f"{kind.span.text} of {document.at('apiVersion')}"
-            reader.workload.unread = f"lint does not read a {name[:80]}"
+            name = f"{kind.span.text} ({document.at('apiVersion')})"
+            reader.workload.unread = f"lint does not read the kind {name[:80]}"
         yield reader.workload
 
 

@@ -7,14 +7,15 @@ from math import prod
 from typing import NamedTuple
 
 from firstfault.launch.commands.schedulers import REPLICAS
-from firstfault.launch.configs.frameworks import FRAMEWORKS, MEGATRON, Framework, Requirement
+from firstfault.launch.configs.frameworks import FRAMEWORKS, Framework, Requirement
 from firstfault.launch.job import JobSpec
 from firstfault.launch.rules.gpus import visible_gpus
-from firstfault.launch.rules.problem import Problems, error, warning
+from firstfault.launch.rules.problem import Problems, error
 from firstfault.launch.text import Span
 
 _WORDINGS = {
     "multiple": "parallel-sizes-do-not-divide/multiple",
+    "nested": "parallel-sizes-do-not-divide/nested",
     "equal": "parallel-sizes-do-not-divide/equal",
     "at-least": "parallel-sizes-do-not-divide/at-least",
 }
@@ -23,22 +24,6 @@ _GROUP_SIZE = re.compile(
     r"(?!.*(?:vllm|sglang|rollout|generat|infer|teacher|target|serve))(?:.*\.)?"
     r"(?:(?:(?:ulysses_)?sequence|context|(?:tensor|pipeline|expert)(?:_model)?)_parallel"
     r"|ulysses|tp|pp|cp|sp)_(?:size|degree|dim)"
-)
-_CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
-_MEGATRON_FSDP = ("use_torch_fsdp2", "use_megatron_fsdp", "use_custom_fsdp")
-_EXCLUDES = {
-    "use_torch_fsdp2": (
-        "pipeline_model_parallel_size expert_model_parallel_size use_distributed_optimizer fp16"
-    ),
-    "bf16": "fp16",
-}
-# An option, and the others of which it needs one.
-_NEEDS = (
-    ("use_torch_fsdp2", "untie_embeddings_and_output_weights"),
-    ("use_torch_fsdp2", "no_gradient_accumulation_fusion"),
-    ("overlap_param_gather", "overlap_grad_reduce"),
-    ("overlap_param_gather", "use_distributed_optimizer use_megatron_fsdp optimizer"),
-    ("expert_model_parallel_size", "num_experts"),
 )
 
 
@@ -88,15 +73,10 @@ class _Sizes:
         self.is_own_script = re.search(framework.own_script, job.launch.script or "")
         self.has_defaults = not (
             settings.has_unseen
-            or self.has_any(framework.other_defaults)
+            or settings.has_any(framework.other_defaults)
             or not self.is_own_script
             or ("job.config_file" in settings.values and not settings.has_file)
         )
-
-    def has_any(self, pattern: str) -> bool:
-        """Whether a setting that matches is on."""
-        names = self.settings.values
-        return any(re.search(pattern, name) and self.settings.is_on(name) for name in names)
 
     def size(self, short: str) -> _Size | None:
         """The size with this short name, if it is known."""
@@ -131,7 +111,11 @@ class _Sizes:
         """Find whether the job breaks the requirement."""
         condition = self.size(rule.when) if rule.when else _Size(2)
         least = 1 if rule.relation == "equal" else 2
-        if not condition or condition.value < least or (rule.unless and self.has_any(rule.unless)):
+        if (
+            not condition
+            or condition.value < least
+            or (rule.unless and self.settings.has_any(rule.unless))
+        ):
             return
         if rule.in_own_script and not self.is_own_script:
             return
@@ -142,6 +126,7 @@ class _Sizes:
             return
         is_broken = {
             "multiple": whole.value % parts.value != 0,
+            "nested": whole.value % parts.value != 0 and parts.value % whole.value != 0,
             "equal": whole.value % parts.value == 0 and whole.value != parts.value,
             "at-least": whole.value < parts.value,
         }[rule.relation]
@@ -166,7 +151,8 @@ def _given(job: JobSpec, name: str) -> _Size | None:
     return _Size(value, words, (span,), name not in settings.may_be_overridden)
 
 
-def _framework_of(job: JobSpec) -> Framework | None:
+def framework_of(job: JobSpec) -> Framework | None:
+    """The framework that the job's script or settings belong to."""
     names = [job.launch.script or "", *job.settings.values]
     marked = (each for each in FRAMEWORKS if any(re.fullmatch(each.marks, n) for n in names))
     return next(marked, None)
@@ -174,15 +160,17 @@ def _framework_of(job: JobSpec) -> Framework | None:
 
 def sizes_divide(job: JobSpec) -> Problems:
     """Find sizes that a framework refuses, for this number of ranks or for each other."""
-    if framework := _framework_of(job):
+    if framework := framework_of(job):
         sizes = _Sizes(job, framework)
-        for rule in () if sizes.has_any(framework.replaces_sizes) else framework.requirements:
+        for rule in (
+            () if job.settings.has_any(framework.replaces_sizes) else framework.requirements
+        ):
             yield from sizes.problems(rule)
 
 
 def groups_divide_ranks(job: JobSpec) -> Problems:
     """Find, in any other program, a size of a group of ranks that does not divide the ranks."""
-    world = _launched_ranks(job) if job.launch.has_launcher and not _framework_of(job) else None
+    world = _launched_ranks(job) if job.launch.has_launcher and not framework_of(job) else None
     for name in filter(_GROUP_SIZE.fullmatch, job.settings.values):
         size = _given(job, name)
         if world and size and world.value % size.value:
@@ -199,56 +187,4 @@ def groups_divide_ranks(job: JobSpec) -> Problems:
             )
 
 
-def _is_chosen(job: JobSpec, name: str) -> bool:
-    """Whether a switch of Megatron's is given, or a size is above 1."""
-    word = job.settings.values.get(name)
-    return word is not None and (word.text == "true" or (word.number or 0) > 1)
-
-
-def megatron_connections(job: JobSpec) -> Problems:
-    """Find a CUDA_DEVICE_MAX_CONNECTIONS that Megatron refuses. An unset one may be inherited."""
-    word, values = job.environment.get(_CONNECTIONS), job.settings.values
-    if not word or not word.span or word.number is None or _framework_of(job) is not MEGATRON:
-        return
-    fsdp = next((name for name in _MEGATRON_FSDP if _is_chosen(job, name)), None)
-    if fsdp and word.number == 1:
-        flag = job.settings.spellings[fsdp]
-        yield error("megatron-connections-unset/fsdp", word.span, values[fsdp].span, flag=flag)
-    if fsdp or word.number == 1 or job.settings.has_unseen:
-        return
-    source = word.span.source
-    is_exempt = re.search(r"(?i)b[23]00|blackwell|rocm|overlap.moe", source.name + source.text)
-    for name in () if is_exempt else ("tensor_model_parallel_size", "context_parallel_size"):
-        if _is_chosen(job, name):
-            spans, flag = (word.span, values[name].span), job.settings.spellings[name]
-            yield warning("megatron-connections-unset/not-one", *spans, suggest=1, flag=flag)
-
-
-def megatron_options(job: JobSpec) -> Problems:
-    """Find options of Megatron's that exclude each other, or that need one which is missing."""
-    settings = job.settings
-    if _framework_of(job) is not MEGATRON:
-        return
-    for name, others in _EXCLUDES.items():
-        for other in others.split():
-            if _is_chosen(job, name) and _is_chosen(job, other):
-                spans = settings.values[other].span, settings.values[name].span
-                flags = {"flag": settings.spellings[name], "other": settings.spellings[other]}
-                yield error("megatron-options-conflict/excludes", *spans, **flags)
-    sizes = _Sizes(job, MEGATRON)
-    # Another script may fill in options itself, as from a model's name.
-    is_own = re.search(r"\bpretrain_(?:gpt|bert|t5|mamba|hybrid)\.py$", job.launch.script or "")
-    if not is_own or not sizes.has_defaults or sizes.has_any(MEGATRON.replaces_sizes):
-        return
-    for name, needed in _NEEDS:
-        if _is_chosen(job, name) and settings.values.keys().isdisjoint(needed.split()):
-            yield error(
-                "megatron-options-conflict/needs",
-                settings.values[name].span,
-                certain=not settings.takes_arguments,
-                flag=settings.spellings[name],
-                other="--" + needed.split()[0].replace("_", "-"),
-            )
-
-
-RULES = (sizes_divide, groups_divide_ranks, megatron_connections, megatron_options)
+RULES = (sizes_divide, groups_divide_ranks)
