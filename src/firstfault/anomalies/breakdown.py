@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from firstfault.model.frames import is_user_code
 from firstfault.model.report import Frame
-from firstfault.model.trends import Change, Period, RankTrend, Rhythm, Steps
+from firstfault.model.trends import ChangePoint, Period, RankTrend, Rhythm, Steps
 
 _MOST_OF = 0.55  # of the extra time, for a function to be named
 _FREQUENT, _LEAST_LONG = 1 / 12, 4  # long steps that come so often are part of the job's rhythm
@@ -103,7 +103,7 @@ def hotspot(slow: Places, usual: Places, extra: float) -> Hotspot | None:
     return Hotspot(tuple(line for _, line in calls), slow.get(key, 0.0), usual.get(key, 0.0))
 
 
-class Comparison:
+class JobSteps:
     """The ranks' recent steps and, if `is_changed`, those before their slowdown."""
 
     def __init__(self, timed: Sequence[tuple[RankTrend, Rhythm]], *, is_changed: bool) -> None:
@@ -117,7 +117,7 @@ class Comparison:
             for each, change in changes
         }
         in_order = sorted((change for _, change in changes), key=lambda each: each.time)
-        self.change: Change | None = in_order[len(in_order) // 2] if in_order else None
+        self.change: ChangePoint | None = in_order[len(in_order) // 2] if in_order else None
         self.step = median(each.step for each in self.now)
         self.was = median([each.step for each in self.before.values()] or [self.step])
         self.extra = self.step - self.was

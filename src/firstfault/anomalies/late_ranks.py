@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from statistics import median_low
 
-from firstfault.anomalies.breakdown import Breakdown, Comparison
+from firstfault.anomalies.breakdown import Breakdown, JobSteps
 
 _LATE = 0.085  # of the time, by which a slow rank exceeds its peers
 # After a slowdown, the question is no longer whether something is wrong, but only where.
@@ -17,7 +17,7 @@ _LEAST_READINGS = 8
 Gaps = dict[Breakdown, float]  # the share of the time for which the others wait for each
 
 
-def late_on_cpu(job: Comparison) -> Gaps:
+def late_on_cpu(job: JobSteps) -> Gaps:
     """The ranks that do more work of their own than the others, and delay them by it."""
     gaps = _above_peers(job, Breakdown.own, "samples")
     if job.before and gaps:  # a rank that was always a little heavier is not why the job slowed
@@ -33,7 +33,7 @@ def late_on_cpu(job: Comparison) -> Gaps:
     return gaps
 
 
-def late_on_gpu(job: Comparison) -> Gaps:
+def late_on_gpu(job: JobSteps) -> Gaps:
     """The ranks whose GPUs come late to the collectives. Their CPUs wait like all others."""
     if job.rhythm.timed and (gaps := _above_peers(job, _outside_collectives, "looks")):
         return gaps
@@ -48,7 +48,7 @@ def _outside_collectives(rank: Breakdown) -> float:
     return 1 - rank.share("inside", "looks")
 
 
-def _above_peers(job: Comparison, share: Callable[[Breakdown], float], count: str) -> Gaps:
+def _above_peers(job: JobSteps, share: Callable[[Breakdown], float], count: str) -> Gaps:
     """The ranks whose share exceeds that of most ranks, by enough and beyond chance."""
     if len(job.now) < 2:
         return {}
@@ -65,7 +65,7 @@ def _above_peers(job: Comparison, share: Callable[[Breakdown], float], count: st
     return found
 
 
-def _with_idle_gpu(job: Comparison, gaps: Gaps) -> set[Breakdown]:
+def _with_idle_gpu(job: JobSteps, gaps: Gaps) -> set[Breakdown]:
     """Those whose GPU goes without work. A CPU that runs ahead may do more at no cost."""
     found = {each for each in gaps if each.own() >= _NEVER_WAITS}
     for name, count in (("inside", "looks"), ("busy", "readings")):
@@ -77,7 +77,7 @@ def _with_idle_gpu(job: Comparison, gaps: Gaps) -> set[Breakdown]:
     return found
 
 
-def _with_more_gpu_work(job: Comparison) -> list[Breakdown]:
+def _with_more_gpu_work(job: JobSteps) -> list[Breakdown]:
     """The ranks whose GPUs now touch memory for longer in a step, while the others' do not.
 
     A kernel that waits for other ranks touches none.

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from statistics import fmean, median, median_low
 from typing import NamedTuple
 
-from firstfault.anomalies.breakdown import Breakdown, Comparison, Hotspot, hotspot, places
+from firstfault.anomalies.breakdown import Breakdown, Hotspot, JobSteps, hotspot, places
 from firstfault.anomalies.late_ranks import Gaps, late_on_cpu, late_on_gpu
 from firstfault.anomalies.step_numbers import step_at
 from firstfault.model.anomalies import ObservedAnomaly
@@ -42,9 +42,9 @@ def slowness(trends: Trends) -> ObservedAnomaly | None:
     timed = [(each, each.rhythm) for each in trends.ranks if each.rhythm and _can_tell(each.rhythm)]
     if not timed:
         return None
-    job = Comparison(timed, is_changed=2 * sum(bool(own.change) for _, own in timed) >= len(timed))
+    job = JobSteps(timed, is_changed=2 * sum(bool(own.change) for _, own in timed) >= len(timed))
     if job.before and (min(job.extra, job.was) <= 0 or _is_only_evaluation(job)):
-        job = Comparison(timed, is_changed=False)
+        job = JobSteps(timed, is_changed=False)
     reason = _after_change(job) if job.before else _from_the_start(job)
     if reason is None:
         return None
@@ -61,13 +61,13 @@ def _can_tell(rhythm: Rhythm) -> bool:
     return is_long and has_steps and usual.samples + long.samples >= _LEAST_SAMPLES
 
 
-def _is_only_evaluation(job: Comparison) -> bool:
+def _is_only_evaluation(job: JobSteps) -> bool:
     """Whether evaluations take the extra time. One in every step is the training's own work."""
     is_periodic = not job.rhythm.counts_steps or (job.change and job.change.measure == "all")
     return bool(is_periodic and job.grown("eval", 0.5))
 
 
-def _after_change(job: Comparison) -> _Reason:
+def _after_change(job: JobSteps) -> _Reason:
     """What takes the time that the job has lost since its slowdown."""
     share = job.extra / job.step
 
@@ -93,14 +93,14 @@ def _after_change(job: Comparison) -> _Reason:
         return _Reason("uneven", share, job.now, spot, "before") if spot else _uneven(job, share)
     if work >= 0.4 * job.extra:
         is_own = fmean(job.gain(each, Breakdown.own) for each in job.now) >= work / 2
-        variant = "data" if job.grown("data", 0.5) else "code" if is_own else "native"
+        variant = "data" if job.grown("data", 0.5) else None if is_own else "native"
         return _Reason(variant, share, job.now, spot, "before")
     variant = "gpu-or-network" if job.rhythm.cuda else "waiting"
     is_throttled = any(each.trend.throttled for each in job.now)
     return of_activity("throttled" if is_throttled else variant, "waits", job.now)
 
 
-def _from_the_start(job: Comparison) -> _Reason | None:
+def _from_the_start(job: JobSteps) -> _Reason | None:
     """What has always held the job back, if anything does so by much."""
     if late := _late_ranks(job):
         return late
@@ -116,13 +116,13 @@ def _from_the_start(job: Comparison) -> _Reason | None:
     return _uneven(job, uneven) if job.now[1:] and can_tell and uneven >= _UNEVEN_ALWAYS else None
 
 
-def _uneven(job: Comparison, share: float) -> _Reason:
+def _uneven(job: JobSteps, share: float) -> _Reason:
     """Ranks that take turns to be late, located where they do most of their work."""
     work = fmean(each.not_waiting() * each.step for each in job.now)
     return _Reason("uneven", share, job.now, hotspot(places(job.now), {}, work))
 
 
-def _late_ranks(job: Comparison) -> _Reason | None:
+def _late_ranks(job: JobSteps) -> _Reason | None:
     on_cpu = late_on_cpu(job)
     gaps: Gaps = on_cpu or late_on_gpu(job)
     if not gaps:
@@ -144,7 +144,7 @@ def _late_ranks(job: Comparison) -> _Reason | None:
     return _Reason(variant, share, ranks, spot, "on the other ranks", are_late=True)
 
 
-def _anomaly(job: Comparison, reason: _Reason, trends: Trends) -> ObservedAnomaly:
+def _anomaly(job: JobSteps, reason: _Reason, trends: Trends) -> ObservedAnomaly:
     change, shown = job.change, reason.ranks[0].trend
     factor = 1 / (1 - min(reason.share, 0.999))
     since = None
@@ -172,7 +172,7 @@ def _anomaly(job: Comparison, reason: _Reason, trends: Trends) -> ObservedAnomal
     )
 
 
-def _facts(job: Comparison, reason: _Reason) -> list[str]:
+def _facts(job: JobSteps, reason: _Reason) -> list[str]:
     """The measurements, as lines to quote."""
     unit = "step" if job.rhythm.counts_steps else "collective"
     pace = f"a {unit} takes {short_time(job.step)}"

@@ -52,7 +52,7 @@ class Period:
 
 
 @dataclass(slots=True)
-class Change:
+class ChangePoint:
     """The point from which a rank's steps have been slower."""
 
     time: float
@@ -71,7 +71,7 @@ class Rhythm:
     step: float  # the seconds that one takes now
     best: float
     recent: Period  # since the change, or else since the warm-up
-    change: Change | None = None
+    change: ChangePoint | None = None
     cuda: bool = False
     timed: bool = False  # `Steps.inside` tells where the GPU is, and not only what is queued
 
