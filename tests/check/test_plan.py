@@ -94,7 +94,7 @@ def test_peers_that_cannot_be_found_are_skipped(command, variables):
 
 
 def test_a_shell_hands_on_what_it_exports_but_not_what_it_computes():
-    line = "export NCCL_ALGO=Tree PATH=$(pwd)/bin:$PATH RUN=$(date); torchrun t.py"
+    line = "export NCCL_ALGO=Tree PATH=$(conda info --base)/bin:$PATH RUN=$(date); torchrun t.py"
     plan = make_plan(["bash", "-c", line], {"PATH": "/bin"})
     assert plan.environment == {"NCCL_ALGO": "Tree", "PATH": "/bin"} and not plan.is_direct
 

@@ -170,6 +170,7 @@ C10D = "torchrun --nnodes 2 --rdzv-backend c10d --rdzv-endpoint node01"
 TWO_MACHINES = "num_machines: 2\nmachine_rank: 0\nmain_process_ip: 10.0.0.1"
 DOOMED = config(more=TWO_MACHINES, processes=1)
 ZERO = [("zero-processes-per-node", "error")]
+SPARE = [("zero-processes-per-node", "warning")]  # in a config that no launch names
 SPREAD = trainer_script(
     "ddp_timeout=9",
     before="Accelerator()\nmodel = AutoModel.from_pretrained('m', device_map='auto')",

@@ -4,8 +4,8 @@ import pytest
 
 from tests.launch.samples import (
     DOOMED,
+    SPARE,
     TWO_MACHINES,
-    ZERO,
     config,
     lint_files,
     serious,
@@ -48,8 +48,8 @@ def test_the_main_node_may_call_itself_localhost():
         ("accelerate launch --config_file $1 $FLAGS t.py", []),
         ("envsubst < a.yaml > b.yaml; accelerate launch --config_file b.yaml t.py", []),
         ("sed -i s/1/$N/ a.yaml; accelerate launch --config_file a.yaml t.py", []),
-        ("accelerate launch --config_file $1 --machine_rank $R t.py", ZERO),
-        ("accelerate launch --config_file other.yaml --num_processes $N t.py", ZERO),
+        ("accelerate launch --config_file $1 --machine_rank $R t.py", SPARE),
+        ("accelerate launch --config_file other.yaml --num_processes $N t.py", SPARE),
     ],
 )
 def test_a_launch_that_picks_its_config_as_it_runs_may_override_any(script, expected):

@@ -75,7 +75,7 @@ def test_bombs_are_refused_and_do_not_stop_a_folder(name, content, monkeypatch):
     with pytest.raises(InputError, match=name):
         lint_files({name: content})
     Path(name).write_text(content + "\n# deepspeed")
-    report = lint_files({"b.yaml": DOOMED}, paths=["."])
+    report = lint_files({"b.yaml": DOOMED}, paths=[".", "b.yaml"])
     assert (serious(report), report.skipped[0].what) == (ZERO, name)
 
 

@@ -10,6 +10,7 @@ from firstfault.launch.recognise import is_launch_file
 from tests.launch.samples import (
     CAUSES,
     DOOMED,
+    SPARE,
     ZERO,
     lint_files,
     sbatch,
@@ -54,7 +55,7 @@ def test_a_folder_means_the_launch_files_in_it():
     report = lint_files(
         {"configs/a.yaml": DOOMED, "configs/ds.json": zero(), **others}, paths=["."]
     )
-    assert (serious(report), report.passed, report.skipped) == (ZERO, ("configs/ds.json",), ())
+    assert (serious(report), report.passed, report.skipped) == (SPARE, ("configs/ds.json",), ())
 
 
 def test_other_files_are_skipped_and_never_passed():

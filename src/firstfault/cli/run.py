@@ -173,7 +173,8 @@ def _mistakes(words: tuple[str, ...], causes: tuple[Path, ...]) -> Iterator[str]
     mistakes = [each for each in found if each.severity != "note"]
     for finding in mistakes[:_MOST_WARNINGS]:
         fix = f" {finding.fixes[0]}" if finding.fixes else ""
-        yield f"warning: {finding.title} [{finding.id}].{fix}"
+        where = f"{at.file}:{at.line}: " if (at := finding.location) else ""
+        yield f"warning: {where}{finding.title} [{finding.id}]. {finding.why}{fix}"
     if len(mistakes) > _MOST_WARNINGS:
         yield f"{len(mistakes) - _MOST_WARNINGS} more: `firstfault lint -- COMMAND` lists them"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -11,7 +12,7 @@ from pathlib import Path
 from firstfault.launch.commands.launch import Launch
 from firstfault.launch.commands.launchers import ACCELERATE
 from firstfault.launch.commands.options import ParsedOptions, read_script_options
-from firstfault.launch.commands.wrappers import MULTI_NODE_WRAPPERS
+from firstfault.launch.commands.wrappers import MULTI_NODE_WRAPPERS, UNKNOWN_WRAPPER
 from firstfault.launch.configs.deepspeed import (
     ConfigConsumer,
     DeepSpeedConfig,
@@ -22,11 +23,12 @@ from firstfault.launch.configs.tree import MalformedError
 from firstfault.launch.inputs import FileFinder, path_key
 from firstfault.launch.job import JobSpec
 from firstfault.launch.python import libraries
+from firstfault.launch.python.modules import LocalModules, read_modules
 from firstfault.launch.python.statements import read_script
 from firstfault.launch.python.values import TrainingScript, Value
 from firstfault.launch.rules.problem import LintProblem, error
 from firstfault.launch.shell.tracer import ShellTrace, TracedLaunch
-from firstfault.launch.text import UNKNOWN, SourceText, Word
+from firstfault.launch.text import UNKNOWN, SourceText, Word, split_at_unknowns
 from firstfault.model.errors import InputError
 from firstfault.model.report import Skipped
 
@@ -82,6 +84,8 @@ class JobAssembler:
             job.sources.add(source)
             is_named = script is None or script in self.files.explicit
             job.script = self._read_script(source, given, launch, is_named=is_named)
+            job.is_script_sure = source in self.files.explicit or _is_at(source, launch)
+            job.modules = self._read_modules(job) if job.is_script_sure else None
         made = {call.span: call for call in job.calls if libraries.is_training_arguments(call)}
         if len(made) == 1:
             [job.arguments] = made.values()
@@ -111,7 +115,10 @@ class JobAssembler:
         if launch.is_module:
             path = (launch.script or "").replace(".", "/")
             on_disk = FileFinder(disk=self.files.disk)  # a given file of the same name is no module
-            found = on_disk.find(f"{path}.py", launch.folders)
+            names = (f"{path}.py", f"{path}/__main__.py", f"src/{path}.py")
+            found = next(filter(None, (on_disk.find(name, launch.folders) for name in names)), None)
+            if not found and launch.script:
+                self.files.missing[launch.script] = "not found"
             return self.files.open(Path(found.name)) if found else None
         first = launch.script_words[0]
         is_python = first.text.endswith(".py") or first.known is None
@@ -128,16 +135,35 @@ class JobAssembler:
             self.note_refused(refusal, source)
             return None
         except MalformedError as fault:
-            if "f-string" in fault.problem or _NEWER_SYNTAX.search(fault.span.text):
-                why = f"line {fault.span.line} is wrong, or needs a newer Python than firstfault's"
-                self.skipped.append(Skipped(source.name, f"{why} ({fault.problem})"))
-            else:
-                problem = _syntax_problem(fault, "Python")
-                self.problems.append(problem if is_named else problem.at_most_warning())
+            self._note_bad_python(fault, is_run=is_named)
             return None
         if script.is_partial:
             self.skipped.append(Skipped(source.name, "some calls lie too deep to be followed"))
         return script
+
+    def _note_bad_python(self, fault: MalformedError, *, is_run: bool) -> None:
+        if "f-string" in fault.problem or _NEWER_SYNTAX.search(fault.span.text):
+            why = f"line {fault.span.line} is wrong, or needs a newer Python than firstfault's"
+            self.skipped.append(Skipped(fault.span.source.name, f"{why} ({fault.problem})"))
+        else:
+            problem = _syntax_problem(fault, "Python")
+            self.problems.append(problem if is_run else problem.at_most_warning())
+
+    def _read_modules(self, job: JobSpec) -> LocalModules | None:
+        """The user's modules that the job's script imports. Records those that do not parse."""
+        if not job.script or not job.folders:
+            return None
+        launch, own = job.launch, Path(job.script.source.name).parent
+        listed = launch.environment.get("PYTHONPATH", Word.of("")).text.split(":")
+        path = [*(job.folders if launch.is_module else [own])]
+        path += [folder / each for each in filter(None, listed) for folder in job.folders]
+        project = self.files.project_around(own)
+        above = [each for each in (*own.parents, *job.folders) if project.holds(each)]
+        likely = [folder for each in above for folder in (each, each / "src")]
+        modules = read_modules(job.script, list(filter(project.holds, path)), likely, self.files)
+        for fault in modules.malformed:
+            self._note_bad_python(fault, is_run=True)
+        return modules
 
     def _find_deepspeed(
         self, job: JobSpec, given: ParsedOptions, beside: SourceText | None
@@ -165,6 +191,15 @@ class JobAssembler:
         except InputError as refusal:
             self.note_refused(refusal, source)
         return None
+
+
+def _is_at(source: SourceText, launch: Launch) -> bool:
+    """Whether the launch's own path leads to this script, as far as that path is known."""
+    if not launch.script_words or launch.is_module:
+        return bool(launch.script_words)
+    *unknown, path = split_at_unknowns(launch.script_words[0].text)
+    places = (folder / (path.lstrip("/") if unknown else path) for folder in launch.folders)
+    return os.path.realpath(source.name) in map(os.path.realpath, places)
 
 
 def _syntax_problem(fault: MalformedError, language: str) -> LintProblem:
@@ -205,17 +240,19 @@ def _deepspeed_argument(job: JobSpec) -> tuple[Value | None, ConfigConsumer | No
 
 def job_from_trace(start: TracedLaunch, trace: ShellTrace, *, on_disk: bool) -> JobSpec:
     """The job of one launch in a shell script, with what its other launches imply."""
-    others = [each for each in trace.launches if each is not start]
+    launch, others = start.launch, [each for each in trace.launches if each is not start]
     return JobSpec(
-        start.launch,
+        launch,
         start.allocation,
         has_other_launches=trace.reaches_other_nodes
         or start.on_some_tasks
+        or bool(launch.wrapper(UNKNOWN_WRAPPER) and not launch.wrapper(*MULTI_NODE_WRAPPERS))
         or _may_start_one_node(start)
         or any(_may_start_one_node(each) or each.launch.wrapper("ssh") for each in others),
         on_some_tasks=start.on_some_tasks,
         is_auxiliary=any(each.launch.wrapper(*MULTI_NODE_WRAPPERS) for each in others),
-        folders=start.launch.folders if on_disk else (),
+        surroundings=start.surroundings,
+        folders=launch.folders if on_disk else (),
         written=trace.written,
         sources=set(trace.scripts),
     )

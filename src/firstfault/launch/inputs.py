@@ -10,25 +10,33 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from firstfault.decoding import decode
-from firstfault.launch.recognise import LAUNCH_SUFFIXES, FileKind, kind_of, kind_of_text
+from firstfault.launch.project import SKIPPED_FOLDERS, Project
+from firstfault.launch.recognise import (
+    LAUNCH_SUFFIXES,
+    SHELL_SUFFIXES,
+    FileKind,
+    kind_of,
+    kind_of_text,
+)
 from firstfault.launch.text import UNKNOWN, SourceText, Word, split_at_unknowns
 from firstfault.model.errors import InputError
 from firstfault.model.report import Skipped
 
 LARGEST_FILE = 2 * 2**20
 MOST_FILES = 100_000
-# Other people's code, and copies that tools keep of the user's own.
-_SKIPPED_FOLDERS = ("node_modules", "site-packages", "__pycache__", "wandb", "mlruns")
 _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 # What a file in a folder must mention. A `train_batch_size` alone is in trainer_state.json too.
 _LAUNCH_KEYWORDS = {
     "deepspeed": r"zero_optimization|train_micro_batch_size_per_gpu|steps_per_print",
-    "shell": r"#SBATCH|torchrun|torch\.distributed|accelerate[ -]launch|deepspeed|srun|mpirun"
+    "shell": r"#SBATCH|torchrun|TORCHRUN|torch\.distributed|accelerate\b.{0,20}launch|deepspeed"
+    r"|srun|mpirun"
     r"|mpiexec|jsrun|verl\.|actor_rollout_ref|torchtitan|run_train\.sh",
     "manifest": r"PyTorchJob|TrainJob|TrainingRuntime|torchrun|torch\.distributed|accelerate launch"
     r"|deepspeed|verl\.|\.com/gpu|(?m:^num_nodes:)",
     "python": r"torch\.distributed|import distributed|accelerate|deepspeed|Trainer|TrainingArg",
 }
+_FILE_NAME = re.compile(r"[\w.-]+\.(?:sh|bash|sbatch|slurm|sub|job|pbs|lsf|json|ya?ml)\b")
+_FILLS_IN = re.compile(r"\.(?:format|replace|(?:safe_)?substitute|render)\(")
 
 
 def source_from(name: str, text: str, first_line: int = 1) -> SourceText:
@@ -60,6 +68,15 @@ class FileFinder:
         self.accelerate_default: SourceText | None = None  # a config given beside the launch
         # What a script writes before it launches, by `path_key`. None if its text is unknown.
         self.written: dict[str, SourceText | None] = {}
+        self.projects: list[Project] = []  # the folders that were given, and then any others
+
+    def project_around(self, folder: Path) -> Project:
+        """The given folder that holds `folder`, or else our own if that does, or else `folder`."""
+        if not any(project.holds(folder) for project in self.projects):
+            self.projects.append(
+                ours if (ours := Project(Path())).holds(folder) else Project(folder)
+            )
+        return next(project for project in self.projects if project.holds(folder))
 
     def open(self, path: Path) -> SourceText:
         """The file at `path`. Raises InputError if it is unreadable, large or binary."""
@@ -88,7 +105,7 @@ class FileFinder:
         """The file that `name` means to a program started in one of `folders`."""
         why = "not found"
         for folder in folders if self.disk else ():
-            path = folder / name
+            path = _shortened(folder / name)
             if os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on names that are too long
                 try:
                     return self.open(path)
@@ -118,6 +135,12 @@ class FileFinder:
         return found
 
 
+def _shortened(path: Path) -> Path:
+    """The path from our own folder, if it is an absolute one that leads into it."""
+    is_inside = path.is_absolute() and path.is_relative_to(Path.cwd())
+    return path.relative_to(Path.cwd()) if is_inside else path
+
+
 @dataclass
 class LintInputs:
     """The files that were given or found in a given folder, each with its kind."""
@@ -126,6 +149,7 @@ class LintInputs:
     kinds: dict[SourceText, FileKind | None] = field(default_factory=dict)  # None: unrecognised
     roots: list[Path] = field(default_factory=list)  # the folders that were given
     skipped: list[Skipped] = field(default_factory=list)
+    filled_in: set[str] = field(default_factory=set)  # the names of templates that another fills in
 
     def add(self, source: SourceText, kind: FileKind | None) -> None:
         if source not in self.kinds:
@@ -166,6 +190,7 @@ def _standard_input() -> SourceText:
 
 def _add_folder(inputs: LintInputs, folder: Path) -> None:
     inputs.roots.append(Path(os.path.normpath(folder)))
+    inputs.files.projects.append(Project(folder))
     before = len(inputs.kinds)
     for path in _candidates(folder, inputs.skipped):
         try:
@@ -175,12 +200,29 @@ def _add_folder(inputs: LintInputs, folder: Path) -> None:
                 inputs.skipped.append(Skipped(str(path), str(refusal).removeprefix(f"{path}: ")))
             continue
         kind = kind_of(source.name, source.text)
+        inputs.filled_in |= _templates_of(source, kind) - {path.name}
         if kind and re.search(_LAUNCH_KEYWORDS.get(kind, ""), source.text):
             inputs.add(source, kind)
         else:
             inputs.files.forget(path)
     if len(inputs.kinds) == before:
         inputs.skipped.append(Skipped(str(folder), "holds no launch file"))
+
+
+def _templates_of(source: SourceText, kind: FileKind | None) -> set[str]:
+    """The names of the files that a script fills in, with envsubst, sed or Python's strings."""
+    text = source.text.replace("\\\n", " ")
+    if kind == "python":
+        is_submitter = "sbatch" in text and _FILLS_IN.search(text)
+        names = _FILE_NAME.findall(text) if is_submitter else []
+        return {name for name in names if name.endswith(SHELL_SUFFIXES)}
+    if kind != "shell" and not source.name.endswith("Makefile"):
+        return set()
+    lines = re.findall(r"(?m)^[^#\n]*\b(?:envsubst|sed|m4|j2|jinja2?)\b.*", text)
+    # The template may be named in a variable.
+    variables = {name for line in lines for name in re.findall(r"\$\{?(\w+)", line)}
+    lines += [value for name, value in re.findall(r"(\w+)=(\S+)", text) if name in variables]
+    return set(_FILE_NAME.findall("\n".join(lines)))
 
 
 def _candidates(folder: Path, skipped: list[Skipped]) -> Iterator[Path]:
@@ -196,7 +238,7 @@ def _candidates(folder: Path, skipped: list[Skipped]) -> Iterator[Path]:
         ):
             folders.clear()
             continue
-        folders[:] = sorted(f for f in folders if f[0] != "." and f not in _SKIPPED_FOLDERS)
+        folders[:] = sorted(f for f in folders if f[0] != "." and f not in SKIPPED_FOLDERS)
         for name in sorted(names):
             path = Path(parent, name)
             wanted = name.lower().endswith(LAUNCH_SUFFIXES) or "." not in name or "hostfile" in name

@@ -12,7 +12,9 @@ from firstfault.launch.commands.schedulers import REPLICAS, TASK_STARTERS, Reque
 from firstfault.launch.commands.slurm import SrunStep, step_of
 from firstfault.launch.configs.deepspeed import DeepSpeedConfig
 from firstfault.launch.configs.settings import Settings
-from firstfault.launch.python.libraries import is_in_other_file
+from firstfault.launch.project import Surroundings
+from firstfault.launch.python.libraries import is_in_other_file, package
+from firstfault.launch.python.modules import LocalModules
 from firstfault.launch.python.values import Call, TrainingScript
 from firstfault.launch.text import SourceText, Span, Word, span_of
 
@@ -30,7 +32,10 @@ class JobSpec:
     on_some_tasks: bool = False  # only some of srun's tasks run it
     is_auxiliary: bool = False  # another launch of its shell script spans the nodes
     is_config_alone: bool = False  # an accelerate config that no command names
+    surroundings: Surroundings = field(default_factory=Surroundings)
     script: TrainingScript | None = None
+    is_script_sure: bool = False  # it is the file that the launch names, and no namesake
+    modules: LocalModules | None = None  # None if it is unknown where its imports are looked for
     arguments: Call | None = None  # its TrainingArguments, if it has exactly one
     deepspeed: DeepSpeedConfig | None = None
     settings: Settings = field(default_factory=Settings)  # those of a training framework
@@ -47,9 +52,12 @@ class JobSpec:
         """The text of the training script, or nothing if it was not read."""
         return self.script.source.text if self.script else ""
 
-    def calls_other_file(self, before: Call | None = None) -> bool:
-        """Whether the script calls the user's code in another file, which may do anything."""
-        return any(map(is_in_other_file, self.calls[: before.order if before else None]))
+    def other_code_may(self, pattern: str, before: Call | None = None) -> bool:
+        """Whether code outside the script may match `pattern`: it does, or it was not read."""
+        modules = self.modules or LocalModules()
+        calls = filter(is_in_other_file, self.calls[: before.order if before else None])
+        read = modules.homes if modules.is_whole else {}
+        return modules.mention(pattern) or any(package(call.name) not in read for call in calls)
 
     def calls_to(self, *methods: str) -> list[Call]:
         return self.script.calls_to(*methods) if self.script else []

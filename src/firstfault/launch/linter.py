@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from firstfault.launch.assembly import JobAssembler, job_from_trace, peer_groups, possible_overrides
 from firstfault.launch.commands.launch import Launch
 from firstfault.launch.commands.launchers import apply_accelerate_config
-from firstfault.launch.commands.options import word_set
 from firstfault.launch.commands.reader import COMMAND_LINE, command_words, environment_words
 from firstfault.launch.configs.accelerate import read_accelerate_config
 from firstfault.launch.configs.hostfile import read_hostfile
@@ -18,16 +16,20 @@ from firstfault.launch.inputs import LintInputs
 from firstfault.launch.job import JobSpec
 from firstfault.launch.manifests.jobs import ManifestReader
 from firstfault.launch.recognise import JSON_SUFFIXES, YAML_SUFFIXES, FileKind
+from firstfault.launch.reporting import Reporter
 from firstfault.launch.rules import (
     accelerate,
+    arguments,
     deepspeed,
     distributed,
+    files,
     gpus,
     launchers,
     library_variables,
     megatron,
     parallel,
     platforms,
+    rank_variables,
     slurm,
     transformers,
 )
@@ -35,10 +37,9 @@ from firstfault.launch.rules.environment import variable_problems
 from firstfault.launch.rules.problem import LintProblem, closest_name
 from firstfault.launch.rules.shell import trace_problems
 from firstfault.launch.shell.tracer import MOST_LAUNCHES, ShellTrace, trace_command, trace_script
-from firstfault.launch.text import SourceText, Span
+from firstfault.launch.text import SourceText
 from firstfault.model.cause import Cause
 from firstfault.model.errors import InputError
-from firstfault.model.problem import SEVERITIES
 from firstfault.model.report import Findings, Skipped
 
 RULE_MODULES = (
@@ -53,15 +54,10 @@ RULE_MODULES = (
     parallel,
     megatron,
     library_variables,
+    files,
+    arguments,
+    rank_variables,
 )
-# Pasting itself causes these, or people do when they hide their names and hosts.
-_CAUSED_BY_PASTING = word_set(
-    """bad-argument bad-config-file broken-line-continuation endpoint-malformed not-executable
-    process-count-malformed shell-syntax-error syntax-error variable-probably-empty
-    yaml-indentation-lost"""
-)
-_PLACEHOLDER = re.compile(r"\{\{ *\w|\{%|(?<!\$)\{\w+\}|@\w+@|%\w\w+%|\b__[A-Z_]+__\b")
-_COMMENT = re.compile(r"(?:#|//)\s*firstfault:\s*ignore\b(?:\s*[\[=]\s*([\w, -]*))?")
 
 
 class Linter:
@@ -89,17 +85,32 @@ class Linter:
         self.partly_read |= manifests.partly_read
         traces = self._traces(command, manifests.started)
         jobs += [job for trace in traces for job in self._jobs_in(trace)]
+        launched = {source for job in jobs for source in job.sources}
         jobs += self._unnamed_configs(jobs)
         # Two pasted configs may as well be one, before and after.
         for group in () if self.is_paste else peer_groups(jobs, self.files.explicit):
             self.problems += launchers.peer_problems(group)
             for job in group:
                 job.has_peers = True
-        self._check_as_one_job(jobs)
+        together = self._check_as_one_job(jobs)
+        together.update(source for job in jobs if job.has_peers for source in job.sources)
         for job in jobs:
             self._check_job(job)
         self._check_unused_files()
-        return self._findings(self._reportable(ignored), causes)
+        reporter = Reporter(
+            self.inputs, launched, self._spare(launched | together), is_paste=self.is_paste
+        )
+        problems = reporter.reportable(self.problems, ignored)
+        self.skipped += reporter.skipped
+        return self._findings(problems, causes)
+
+    def _spare(self, used: set[SourceText]) -> set[SourceText]:
+        """The configs that no job uses, unless the inputs hold nothing but one config."""
+        kinds = self.inputs.kinds if len(self.inputs.kinds) > 1 else {}
+        configs = (
+            s for s, kind in kinds.items() if kind in ("accelerate", "deepspeed", "hostfile")
+        )
+        return set(configs) - used
 
     def _traces(self, command: Sequence[str], started: set[SourceText]) -> list[ShellTrace]:
         """The traces of the command, and of each script that no other one starts."""
@@ -121,17 +132,20 @@ class Linter:
         trace = trace_command(command_words(command), environment, self.files, Path())
         if not trace.launches:
             self.problems += variable_problems(environment, None)
-            self.skipped.append(Skipped(COMMAND_LINE, "it starts no launcher that lint knows"))
+            why = "it starts no launcher that lint knows"
+            self.skipped += [] if trace.unread else [Skipped(COMMAND_LINE, why)]
         return trace
 
     def _jobs_in(self, trace: ShellTrace) -> Iterator[JobSpec]:
         """The job of each launch in the trace. Records the problems of its scripts too."""
-        self.examined.update(trace.scripts)
-        self.partly_read.update(span.source for span in trace.unparsed)
+        self.examined.update(trace.scripts if trace.launches else ())
+        self.partly_read.update(span.source for span in trace.unread)
         self.problems += trace_problems(trace)
-        for span in trace.unparsed[:3]:
-            self.skipped.append(Skipped(f"{span.source.name}:{span.line}", "could not be parsed"))
-        if trace.scripts and not trace.launches and trace.scripts[0] in self.files.explicit:
+        for span, why in list(trace.unread.items())[:3]:
+            self.skipped.append(
+                Skipped(f"{span.source.name}{f':{span.line}' * bool(span.line)}", why)
+            )
+        if trace.scripts and not trace.launches and not trace.unread:
             self.skipped.append(Skipped(trace.scripts[0].name, "no launch command found in it"))
         if trace.has_more_launches:
             name = trace.scripts[0].name if trace.scripts else COMMAND_LINE
@@ -169,8 +183,11 @@ class Linter:
         used = {source for job in jobs for source in job.sources}
         return [s for s in self.inputs.of_kind(kind) if s not in used and s not in self.examined]
 
-    def _check_as_one_job(self, jobs: Sequence[JobSpec]) -> None:
-        """Check files that nothing names as one job, if there is one of each kind."""
+    def _check_as_one_job(self, jobs: Sequence[JobSpec]) -> set[SourceText]:
+        """Check files that nothing names as one job, if there is one of each kind.
+
+        Returns those that surely are one.
+        """
         launched = [job for job in jobs if job.launch.has_launcher] or jobs
         script, config = self._only_unused("python", jobs), self._only_unused("deepspeed", jobs)
         if len(launched) == 1:
@@ -178,19 +195,21 @@ class Linter:
         elif script and not launched:
             base = JobSpec(folders=self.inputs.folders_of(script))
         else:
-            return
+            return set()
         if base.script or (base.launch.script and not self.is_paste):
             script = None
         rewritten = {Path(path).name for path in base.written}
         if base.deepspeed or (config and Path(config.name).name in rewritten):
             config = None
         whole = self.assembler.complete(base, script, config) if script or config else base
-        if _belongs_together(whole, base, is_explicit=script in self.files.explicit):
-            others = set(self.inputs.kinds) - whole.sources
-            is_sure = not others or (not self.inputs.roots and not self.is_paste)
-            problems = _job_problems(whole)
-            self.problems += problems if is_sure else map(LintProblem.at_most_warning, problems)
-            self.examined.update(whole.sources if is_sure else ())
+        if not _belongs_together(whole, base, is_explicit=script in self.files.explicit):
+            return set()
+        others = set(self.inputs.kinds) - whole.sources
+        is_sure = not others or (not self.inputs.roots and not self.is_paste)
+        problems = _job_problems(whole)
+        self.problems += problems if is_sure else map(LintProblem.at_most_warning, problems)
+        self.examined.update(whole.sources if is_sure else ())
+        return whole.sources if is_sure else set()
 
     def _only_unused(self, kind: FileKind, jobs: Iterable[JobSpec]) -> SourceText | None:
         unused = self._unused(kind, jobs)
@@ -244,23 +263,6 @@ class Linter:
         why = "not an accelerate or DeepSpeed config, a hostfile, a job manifest or a script"
         self.skipped.append(Skipped(source.name, why if source.text.strip() else "it is empty"))
 
-    def _reportable(self, ignored: Collection[str]) -> list[LintProblem]:
-        """The problems to report, each once and the most serious first. Templates are skipped."""
-        kept = []
-        for problem in self.problems:
-            first = problem.spans[0] if problem.spans else None
-            if first and first.source not in self.files.explicit and _is_placeholder(problem):
-                self.skipped.append(Skipped(first.source.name, "a template"))
-            elif not (self.is_paste and problem.cause in _CAUSED_BY_PASTING):
-                kept.append(problem)
-        # Several launches can lead to one line, or to one variable of our own environment.
-        distinct: dict[object, LintProblem] = {}
-        for problem in sorted(kept, key=_order):
-            if problem.cause not in ignored and not _is_ignored_by_comment(problem):
-                starts = [span.start for span in problem.spans[:1]]
-                distinct.setdefault((problem.cause, *problem.evidence[:1], *starts), problem)
-        return list(distinct.values())
-
     def _findings(self, problems: Sequence[LintProblem], causes: Mapping[str, Cause]) -> Findings:
         findings = []
         for problem in problems:
@@ -304,42 +306,3 @@ def ignored_ids(given: Iterable[str], causes: Mapping[str, Cause]) -> set[str]:
         hint = f"did you mean {meant}?" if meant else "`firstfault causes` lists them"
         raise InputError(f"--ignore: there is no cause {name!r}: {hint}")
     return ids
-
-
-def _is_placeholder(problem: LintProblem) -> bool:
-    """Whether the problem is an unreadable value that a template engine is still to fill in."""
-    is_unreadable = problem.cause in _CAUSED_BY_PASTING or problem.cause == "slurm-request-refused"
-    place = problem.spans[0]
-    return is_unreadable and bool(_PLACEHOLDER.search(place.text or place.whole_line.text))
-
-
-def _is_ignored_by_comment(problem: LintProblem) -> bool:
-    """Whether a `firstfault: ignore` comment covers any of the lines that it quotes."""
-    comments = (_COMMENT.search(line) for span in problem.spans for line in _lines_around(span))
-    return any(
-        found and (not found[1] or problem.cause in found[1].replace(",", " ").split())
-        for found in comments
-    )
-
-
-def _lines_around(span: Span) -> Iterator[str]:
-    """The lines on which a comment covers `span`: its own, and a comment line above.
-
-    No comment can follow a backslash, so a continued command counts as one line.
-    """
-    source, first, last = span.source, span.row, span.row
-    while first and source.line_span(first - 1).text.endswith("\\"):
-        first -= 1
-    while last + 1 < len(source.line_starts) and source.line_span(last).text.endswith("\\"):
-        last += 1
-    yield span.whole_line.text
-    yield source.line_span(last).text
-    above = source.line_span(first - 1).text if first else ""
-    if above.lstrip().startswith(("#", "//")) and not above.startswith("#SBATCH"):
-        yield above
-
-
-def _order(problem: LintProblem) -> tuple[int, str, int]:
-    first = problem.spans[0] if problem.spans else None
-    place = (first.source.name, first.line or 0) if first else ("", 0)
-    return SEVERITIES.index(problem.severity), *place

@@ -16,7 +16,8 @@ PER_NODE = "\ue001"  # differs from node to node, such as $RANDOM expanded in ea
 BATCH_NODE_ID = "\ue002"  # $SLURM_NODEID or $SLURM_PROCID in the batch shell: always 0
 RANDOM_VALUE = "\ue003"  # $RANDOM expanded by a shell that may or may not run on each node
 PROBABLY_EMPTY = "\ue004"  # such as a variable that the parent shell did not export
-_UNKNOWN_MARKER = re.compile("[\ue000-\ue004]")
+OPTIONAL_FLAGS = "\ue005"  # nothing, or flags that have no bearing on the size of a step
+_UNKNOWN_MARKER = re.compile("[\ue000-\ue005]")
 
 
 @dataclass(frozen=True, eq=False)

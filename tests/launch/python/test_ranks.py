@@ -69,6 +69,7 @@ for epoch in range(9):
             dist.recv(x, 0)
         """,
         "if args.local_rank != -1:\n    dist.barrier()",
+        "import helpers\nif rank == 0:\n    dist.barrier()\nelse:\n    helpers.serve()",
         "if rank == 0 or args.sharded:\n    dist.barrier()",
         """
         if rank == 0 and not os.path.exists('a'):
@@ -197,16 +198,6 @@ def test_healthy_code(code):
                 if self.global_rank == 0:
                     dist.barrier()
         """,
-            "warning",
-        ),
-        (
-            """
-            import helpers
-            if rank == 0:
-                dist.barrier()
-            else:
-                helpers.serve()
-            """,
             "warning",
         ),
     ],

@@ -8,12 +8,14 @@ from tests.launch.rules import (
     launcher_cases,
     parallel_cases,
     platform_cases,
+    script_cases,
     shell_cases,
     slurm_cases,
     transformers_cases,
 )
 
 _MODULES = (
+    script_cases,
     accelerate_cases,
     deepspeed_cases,
     distributed_cases,

@@ -77,6 +77,30 @@ CASES = [
         says="wait timeout|timed out|Timeout",
     ),
     ranks(
+        "a group for each rank's own node",
+        "collective-mismatch/own-group",
+        "«first = rank // 2 * 2;¦for first in range(0, size, 2):»"
+        " dist.new_group([first, first + 1], timedelta(seconds=60))",
+        severity="warning",
+    ),
+    Case(
+        "a monitored metric on rank 0",
+        "collective-mismatch/monitor",
+        {
+            "train.py": text(
+                """
+                import lightning as L
+                class Model(L.LightningModule):
+                    def validation_step(self, batch):
+                        self.log("score", self(batch), «rank_zero_only¦sync_dist»=True)
+                stop = L.pytorch.callbacks.EarlyStopping("score")
+                L.Trainer(devices=2, callbacks=[stop]).fit(Model())
+                """
+            )
+        },
+        severity="warning",
+    ),
+    ranks(
         "group without the timeout",
         "timeout-not-applied/new-group",
         "group = dist.new_group([0, 1]«¦, timeout=timedelta(seconds=60)»)",

@@ -166,10 +166,16 @@ CASES = [
     ),
     job(
         "not set by gres",
-        "variable-probably-empty/in-flag",
+        "variable-probably-empty/not-requested",
         "-N2 --gres=gpu:4",
         f"srun {C10D} --nproc-per-node $«SLURM_GPUS_PER_NODE¦SLURM_GPUS_ON_NODE» train.py",
-        severity="warning",
+    ),
+    job(
+        "no variable of Slurm's",
+        "variable-probably-empty/misspelt",
+        "-N2",
+        "srun bash -c 'torchrun --nnodes 2 --master-addr a"
+        " --node-rank $SLURM_«NODE_ID¦NODEID» train.py'",
     ),
     Case(
         "misspelt variable",

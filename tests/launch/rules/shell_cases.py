@@ -4,6 +4,12 @@ from tests.launch.samples import Case, job
 
 CASES = [
     job(
+        "a placeholder",
+        "shell-syntax-error/placeholder",
+        "-N1",
+        "torchrun --tee «<N>¦3» --role a t.py",
+    ),
+    job(
         "late directive",
         "sbatch-directive-ignored/too-late",
         "-N1",

@@ -38,6 +38,18 @@ CASES = [
         f"srun -N«3¦2» {C10D} train.py",
     ),
     job(
+        "cpus that were never asked for",
+        "variable-probably-empty/not-requested",
+        "-N1 «--mem=8G¦-c8»",
+        "srun -c $«SLURM_CPUS_PER_TASK¦SLURM_CPUS_PER_TASK» torchrun train.py",
+    ),
+    job(
+        "a count that vanishes",
+        "slurm-request-refused/not-a-number",
+        "-N1",
+        "N=«¦1»; srun --nodes $N torchrun train.py",
+    ),
+    job(
         "tasks outlive a failure",
         "srun-leaves-tasks-running/no-flag",
         "-N2",

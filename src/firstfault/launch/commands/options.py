@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from firstfault.launch.text import Span, Word
+from firstfault.launch.text import OPTIONAL_FLAGS, Span, Word
 
 _SCRIPT_VARIABLE = re.compile(
-    r"(?i)(?:script|program|py(?:thon)?_file|entry(?:point)?)(?:_path|_name)?\W*$"
+    r"(?i)(?:script|program|py(?:thon)?_file|entry(?:point)?)(?:_path|_name)?\W*$|\.py\W+$"
 )
 
 
@@ -23,6 +23,7 @@ class OptionGrammar(NamedTuple):
     abbreviates: bool = True
     dashes: bool = True  # whether `--a-b` means `--a_b`
     valued_prefixes: tuple[str, ...] = ()  # families of flags that each take a value
+    only_sizes_matter: bool = False  # so OPTIONAL_FLAGS among its flags hide nothing
 
     @property
     def names(self) -> frozenset[str]:
@@ -98,10 +99,13 @@ def read_options(words: Sequence[Word], grammar: OptionGrammar) -> tuple[ParsedO
         if word.text == "...":  # what people write for the flags that they leave out
             options.complete = False
             break
-        if word.starts_unknown and not _is_script(word):
-            # It may be more flags, or the program. Only a later script shows which.
+        if word.text == OPTIONAL_FLAGS:
+            options.complete &= grammar.only_sizes_matter
+            rest.pop()
+        elif word.starts_unknown and _may_be_value(word):
+            # It may be more flags, or the program. Only a later program shows which.
             options.complete = False
-            if not any(_is_script(later) for later in rest[:-1]):
+            if not any(_is_script(later) or _is_program(later) for later in rest[:-1]):
                 break
             rest.pop()
         elif word.text.startswith("-") and len(word.text) > 1:
@@ -144,10 +148,12 @@ def _take_flag(rest: list[Word], grammar: OptionGrammar, options: ParsedOptions)
 
 def _may_be_value(word: Word) -> bool:
     """Whether the word after an unknown flag may be its value, and not the program."""
+    return not (word.text.startswith("-") or _is_script(word) or _is_program(word))
+
+
+def _is_program(word: Word) -> bool:
     programs = ("torchrun", "accelerate", "deepspeed", "python", "python3", "bash", "sh")
-    return not (
-        word.text.startswith("-") or _is_script(word) or word.text.rpartition("/")[2] in programs
-    )
+    return word.text.rpartition("/")[2] in programs
 
 
 def read_script_options(words: Sequence[Word]) -> ParsedOptions:
@@ -162,6 +168,6 @@ def read_script_options(words: Sequence[Word]) -> ParsedOptions:
             if value is None and following and not following.text.startswith("--"):
                 value, taken = following, True
             options.set(flag.text[2:].replace("-", "_"), flag, value)
-        else:
+        elif not (options.values and re.fullmatch(r"\w[\w.,+-]*", word.text)):  # a list's value
             options.complete = False  # a variable's worth of flags, or a file of arguments
     return options

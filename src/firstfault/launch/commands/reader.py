@@ -20,6 +20,7 @@ from firstfault.launch.commands.wrappers import (
     ENVIRONMENT_MANAGERS,
     PYTHON,
     REMOTE,
+    UNKNOWN_WRAPPER,
     UnwrappedCommand,
     program_name,
     starts_shell,
@@ -56,6 +57,7 @@ def read_launch(
 
         with suppress(InputError):
             starts = trace_command(words, variables, FileFinder(), folder or Path()).launches
+            starts = [start for start in starts if not start.launch.wrapper(UNKNOWN_WRAPPER)]
             launchers = [start.launch for start in starts if start.launch.launcher != "python"]
             launch = (launchers or [start.launch for start in starts] or [launch])[-1]
     return replace(launch, python=_find_python(launch))

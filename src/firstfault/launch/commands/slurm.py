@@ -38,8 +38,23 @@ SRUN = OptionGrammar(
     word_set(_VALUED),
     word_set(_SWITCHES),
     {short: name for short, _, name in (pair.partition("=") for pair in _SHORT.split())},
+    only_sizes_matter=True,
 )
 SBATCH = SRUN._replace(valued=SRUN.valued - {"wait"}, switches=SRUN.switches | {"wait"})
+# sbatch(1) sets each of these variables only for a job that asks with that flag.
+SET_BY_FLAG = {
+    name: name.partition("_")[2].lower()
+    for name in word_set(
+        """SLURM_CPUS_PER_TASK SLURM_CPUS_PER_GPU SLURM_GPUS SLURM_GPUS_PER_NODE
+        SLURM_NTASKS_PER_NODE"""
+    )
+}
+# Those that launch commands use. No other variable of Slurm's is one slip away from any of them.
+JOB_VARIABLES = word_set(
+    """SLURM_NNODES SLURM_JOB_NUM_NODES SLURM_NODEID SLURM_PROCID SLURM_LOCALID SLURM_GPUS_ON_NODE
+    SLURM_CPUS_ON_NODE SLURM_NTASKS_PER_NODE SLURM_TASKS_PER_NODE SLURM_GPUS_PER_NODE
+    SLURM_CPUS_PER_TASK SLURM_GPUS_PER_TASK SLURM_NTASKS SLURM_NPROCS"""
+)
 _GPU_REQUESTS = frozenset(("gpus", "gpus_per_node", "gpus_per_task", "gres"))
 _SIZE_VARIABLES = {
     "nodes": "SLURM_JOB_NUM_NODES",

@@ -20,6 +20,7 @@ CONTAINERS = ("apptainer", "singularity", "docker", "podman", "enroot", "shifter
 ENVIRONMENT_MANAGERS = ("conda", "mamba", "micromamba", "uv", "poetry", "pixi", "pdm", "pipenv")
 REMOTE = ("ssh", "pdsh", "clush", "jsrun", "aprun", "blaunch", "pbsdsh", "ibrun")
 MULTI_NODE_WRAPPERS = ("srun", "mpirun", REPLICAS, *REMOTE)
+UNKNOWN_WRAPPER = "unknown"  # a program that we do not know, with a launch among its arguments
 _LOCAL_WRAPPERS = word_set(
     """exec time nohup timeout nice ionice stdbuf setsid numactl taskset sudo prlimit nsys ncu
     unbuffer firstfault"""
@@ -82,7 +83,7 @@ def unwrap(words: Sequence[Word], environment: Mapping[str, Word]) -> UnwrappedC
             for item in re.finditer("[^,]+", options.text("export") or ""):
                 _assign(variables, options.values["export"].cut(*item.span()))
         elif name in (*MPI, *CONTAINERS, *ENVIRONMENT_MANAGERS, *REMOTE, *_LOCAL_WRAPPERS):
-            start = _start_of_command(name, rest)
+            start = start_of_command(name, rest)
             if start is None:
                 break
             if name in ("docker", "podman", "ssh", "pdsh", "clush"):
@@ -102,7 +103,7 @@ def _assign(variables: dict[str, Word], word: Word) -> None:
         variables[name.text] = value
 
 
-def _start_of_command(wrapper: str, words: Sequence[Word]) -> int | None:
+def start_of_command(wrapper: str, words: Sequence[Word]) -> int | None:
     """The index of the program that a wrapper starts, found by its name.
 
     These wrappers have too many flags to list.

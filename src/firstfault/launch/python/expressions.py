@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -64,8 +64,15 @@ def _apply(function: Callable[..., Any] | None, span: Span | None, *operands: Va
         size = len(result) * 10**12 if isinstance(result, str | bytes | tuple) else result
         results.append(... if isinstance(size, int) and abs(size) > _LARGEST else result)
     return Value(
-        span, (results[0], results[1]), is_per_rank=any(each.is_per_rank for each in operands)
+        span,
+        (results[0], results[1]),
+        is_per_rank=any(each.is_per_rank for each in operands),
+        is_from_rank=_any_from_rank(operands),
     )
+
+
+def _any_from_rank(values: Iterable[Value]) -> bool:
+    return any(value.is_from_rank or value.is_global_rank for value in values)
 
 
 def _is_world_size(value: Value) -> bool:
@@ -154,8 +161,8 @@ class ExpressionInterpreter(ABC):
 
     def attribute(self, owner: Value, name: str, span: Span) -> Value:
         """The value of `owner.name`."""
-        if name in owner.fields:
-            return self._with_label(owner.fields[name], name, span)
+        if held := owner.fields.get(name) or owner.parsed.get(name):
+            return self._with_label(held, name, span)
         value = Value(
             span, is_per_rank=owner.is_per_rank and name not in ("shape", "dtype", "device")
         )
@@ -169,12 +176,22 @@ class ExpressionInterpreter(ABC):
     def _Subscript(self, node: ast.Subscript) -> Value:
         owner, key, span = self.value(node.value), self.value(node.slice), self.span(node)
         if owner.name == "os.environ":
+            self._note_required(key, span)
             return self.variable(key, span)
         if owner.items is not None and key.constant in owner.items:
             return owner.items[key.constant]
         return Value(
-            span, wraps=(owner,) if owner.items is None else (), is_per_rank=owner.is_per_rank
+            span,
+            wraps=(owner,) if owner.items is None else (),
+            is_per_rank=owner.is_per_rank,
+            is_from_rank=_any_from_rank([key]),
         )
+
+    def _note_required(self, name: Value, span: Span | None) -> None:
+        """Record that the script raises here unless the environment has that variable."""
+        call = Call(libraries.READ_VARIABLE, "", span, arguments=[name], reach=self.reach)
+        call.is_run, call.is_caught = self.is_run, self.is_caught
+        self._record(call)
 
     def variable(self, name: Value, span: Span) -> Value:
         """The value of an environment variable."""
@@ -189,6 +206,7 @@ class ExpressionInterpreter(ABC):
         value = Value(
             self.span(node), is_list=True, is_per_rank=any(item.is_per_rank for item in items)
         )
+        value.is_from_rank = len(items) > 1 and _any_from_rank(items)  # one alone meets nobody
         if not any(isinstance(item, ast.Starred) for item in node.elts):
             value.items = dict(enumerate(items))
         return value
@@ -288,7 +306,15 @@ class ExpressionInterpreter(ABC):
         inputs = [self.value(generator.iter) for generator in node.generators[:1]]
         called = {n.attr for n in ast.walk(node) if isinstance(n, ast.Attribute)}
         is_per_rank = inputs[0].is_per_rank and not called & libraries.ACCELERATE_COLLECTIVES
-        return Value(self.span(node), is_per_rank=is_per_rank)
+        item = ast.walk(node.value if isinstance(node, ast.DictComp) else node.elt)
+        own = {
+            n.id
+            for each in node.generators
+            for n in ast.walk(each.target)
+            if isinstance(n, ast.Name)
+        }
+        inputs += [self._Name(n) for n in item if isinstance(n, ast.Name) and n.id not in own]
+        return Value(self.span(node), is_per_rank=is_per_rank, is_from_rank=_any_from_rank(inputs))
 
     _GeneratorExp = _SetComp = _DictComp = _ListComp
 
@@ -367,6 +393,8 @@ class ExpressionInterpreter(ABC):
         is_per_rank = libraries.gives_per_rank_value(call, inputs, seeded=self.seeded)
         result = Value(call.span, call=call, is_per_rank=is_per_rank)
         call.changed = result.fields
+        is_list = call.name in ("range", "list", "tuple", "sorted") and _any_from_rank(inputs)
+        result.is_from_rank = is_list or libraries.gives_own_group(call)
         self._describe_result(result, call)
         return result
 
@@ -418,6 +446,8 @@ class ExpressionInterpreter(ABC):
             result.wraps = (model,)
         elif call.receiver and call.method in libraries.FLUENT:
             result.wraps = (call.receiver,)
+        elif model and model.call and model.made_by("ArgumentParser") and "arg" in call.method:
+            result.wraps = (model,)  # such as `parser = deepspeed.add_config_arguments(parser)`
         elif call.method in ("parse_args", "parse_known_args") and not call.arguments:
             fields = parsed_fields(self.script, call.receiver, self.given)
             if call.method == "parse_args":
@@ -434,13 +464,18 @@ class ExpressionInterpreter(ABC):
             return
         result.items = {}
         for index, kind in (parser.arguments[0].items or {0: parser.arguments[0]}).items():
-            result.items[index] = part = Value(call.span)
+            result.items[index] = part = Value(call.span, parsed=self._dataclass_fields(kind))
             if self._is_training_arguments(kind):
                 has_defaults = kind.name.endswith("TrainingArguments") and not kind.definition
                 has_defaults &= parser.method == "HfArgumentParser"
                 part.call = training_arguments(self.given, has_defaults=has_defaults)
                 part.call.reach, part.call.changed = ALL_RANKS, part.fields
                 self._record(part.call)
+
+    def _dataclass_fields(self, kind: Value) -> dict[str, Value]:
+        """What the command line makes of the switches of one of the script's own dataclasses."""
+        node = kind.definition.node if kind.definition else None
+        return libraries.parsed_switches(node, self.given) if isinstance(node, ast.ClassDef) else {}
 
     def _is_training_arguments(self, kind: Value) -> bool:
         node = kind.definition.node if kind.definition else None

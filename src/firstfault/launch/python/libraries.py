@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import re
 import sys
 from contextlib import suppress
@@ -57,6 +58,13 @@ DATA_PARALLEL = word_set("DistributedDataParallel DDP FSDP FullyShardedDataParal
 # These call the function that they are given; the first two pass it the rank.
 SPAWNERS = ("spawn", "start_processes")
 ENTRY_POINTS = (*SPAWNERS, "Fire", "run", "notebook_launcher", "debug_launcher", "launch", "CLI")
+READ_VARIABLE = "os.environ.__getitem__"  # the name of the call that stands for `os.environ[NAME]`
+# Functions of PyTorch with a collective of the whole job inside, unless they are given a group.
+_HIDE_COLLECTIVES = word_set(
+    """init_device_mesh new_subgroups new_subgroups_by_enumeration DistributedDataParallel
+    summon_full_params optim_state_dict full_optim_state_dict optim_state_dict_to_load
+    distribute_tensor"""
+)
 _SAME_ON_EVERY_RANK = word_set("len size dim numel isinstance hasattr range keys")
 _REDUCES = re.compile("reduce|gather|sync|broadcast|across|check_trigger")
 _CLOCKS = word_set("time.time time.monotonic time.perf_counter datetime.datetime.now")
@@ -129,6 +137,35 @@ def is_collective(call: Call) -> bool:
         return call.method in ACCELERATE_COLLECTIVES
     owner = call.receiver.label if call.receiver else ""
     return owner in ("fabric", "strategy") and call.method in COLLECTIVES
+
+
+def hides_collective(call: Call) -> bool:
+    """Whether a library's function, which does not look like one, has a collective inside."""
+    owner = call.receiver.label if call.receiver else ""
+    if call.method in ("log", "log_dict"):  # Lightning's, which skips the sync for one rank's value
+        is_synced = (
+            call.constant("sync_dist", False) is True and "sync_dist_group" not in call.keywords
+        )
+        return is_synced and call.constant("rank_zero_only", False) is False
+    if call.method in ("full_tensor", "consolidate_state_dict"):
+        return not call.is_imported
+    if owner == "fabric" and call.method in ("save", "load"):
+        return True
+    if call.method == "compute" and call.receiver:
+        made = next((c for c in call.receiver.origins() if package(c.name) == "torchmetrics"), None)
+        return bool(
+            made
+            and made.constant("sync_on_compute", True) is True
+            and "process_group" not in made.keywords
+        )
+    has_group = not call.complete or {"group", "process_group", "src_data_rank"} & {*call.keywords}
+    return package(call.name) == "torch" and call.method in _HIDE_COLLECTIVES and not has_group
+
+
+def gives_own_group(call: Call) -> bool:
+    """Whether it gives the ranks of this rank's group along one dimension of a device mesh."""
+    group = call.argument("group", 0) if call.method == "get_process_group_ranks" else None
+    return bool(group and group.made_by("get_group"))
 
 
 def _is_on_world(call: Call) -> bool:
@@ -215,6 +252,38 @@ def _parsed(declaration: Call, flags: list[str], given: ParsedOptions) -> Value:
         return Value.of(None if action == "store" else action == "store_false", declaration.span)
     is_converted = default and isinstance(default.constant, str) and convert is not str
     return Value() if default is None or is_converted else default
+
+
+def parsed_switches(dataclass: ast.ClassDef, given: ParsedOptions) -> dict[str, Value]:
+    """The fields with a default of True or False, as HfArgumentParser sets them from `given`."""
+    changed = {
+        node.attr
+        for node in ast.walk(dataclass)
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+    }
+    fields = {}
+    for node in dataclass.body:
+        if not isinstance(node, ast.AnnAssign) or not isinstance(node.target, ast.Name):
+            continue
+        name, default = node.target.id, node.value
+        if isinstance(default, ast.Call):
+            default = next((each.value for each in default.keywords if each.arg == "default"), None)
+        if (
+            name in changed
+            or not isinstance(default, ast.Constant)
+            or type(default.value) is not bool
+        ):
+            continue
+        may_be_given = any(
+            full.startswith(each) for each in given.values for full in (name, f"no_{name}")
+        )
+        if name in given:
+            fields[name] = Value.of(
+                _TRUTH.get((given.text(name) or "").lower(), ...), given.span(name)
+            )
+        elif given.complete and not may_be_given:
+            fields[name] = Value.of(default.value)
+    return fields
 
 
 def training_arguments(given: ParsedOptions, *, has_defaults: bool) -> Call:

@@ -46,7 +46,8 @@ class _FunctionState:
 
 
 @lru_cache(maxsize=8)
-def _parse(source: SourceText) -> ast.Module:
+def parse_python(source: SourceText) -> ast.Module:
+    """The syntax tree of a file. Raises MalformedError or InputError if it has none."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -58,18 +59,26 @@ def _parse(source: SourceText) -> ast.Module:
 
 
 def read_script(
-    source: SourceText, given: ParsedOptions | None = None, *, alone_on_node: bool = False
+    source: SourceText,
+    given: ParsedOptions | None = None,
+    *,
+    alone_on_node: bool = False,
+    then_call: str = "",
 ) -> TrainingScript:
     """Follow a script with the command line `given`, and return what it calls.
 
     Without a command line, even the defaults of its flags are unknown. `alone_on_node` says that
-    every rank has local rank 0.
+    every rank has local rank 0. With `then_call`, it is imported, and that function is called.
     """
     reader = _StatementInterpreter(
         source, given or ParsedOptions(complete=False), alone_on_node=alone_on_node
     )
+    if then_call:
+        reader.frames[0]["__name__"] = Value.of(source.name)
     try:
-        reader.run(_parse(source).body)
+        reader.run(parse_python(source).body)
+        if then_call and (function := reader.frames[0].get(then_call, Value()).definition):
+            reader.enter(function, Call("", "", None))
         reader.run_uncalled_functions()
     except RecursionError:
         raise InputError(f"{source.name}: too deeply nested to follow") from None
@@ -143,13 +152,19 @@ class _StatementInterpreter(ExpressionInterpreter):
         frame |= dict(zip(positional, call.arguments, strict=False))
         return frame | {name: value for name, value in call.keywords.items() if name in frame}
 
+    def _note_import(self, node: ast.stmt) -> None:
+        if self.is_run and True in self.reach and not self.is_caught:
+            self.script.sure_import_lines.add(node.lineno)
+
     def _Import(self, node: ast.Import) -> None:
+        self._note_import(node)
         for each in node.names:
             top = each.name.partition(".")[0]
             self.script.imports.add(top)
             self.frames[-1][each.asname or top] = Value(name=each.name if each.asname else top)
 
     def _ImportFrom(self, node: ast.ImportFrom) -> None:
+        self._note_import(node)
         module = "_" * node.level + (node.module or "")  # a relative import is no library's
         self.script.imports.add(module.partition(".")[0])
         for each in node.names:

@@ -42,9 +42,11 @@ class Value:
     items: dict[Any, Value] | None = None  # of a dict, or of a list by index
     is_list: bool = False
     fields: dict[str, Value] = field(default_factory=dict)
+    parsed: dict[str, Value] = field(default_factory=dict)  # a dataclass's fields, as first set
     definition: Definition | None = None  # itself or, with `call`, its class
     is_per_rank: bool = False  # computed from this rank's data or clock, and not reduced
     is_global_rank: bool = False
+    is_from_rank: bool = False  # computed from the global rank, or from this rank's own group
     is_setting: bool = False  # the same on every rank, even if it is called "rank"
 
     @staticmethod
@@ -157,6 +159,7 @@ class TrainingScript:
     loops: list[Loop] = field(default_factory=list)
     functions: list[tuple[Span, str]] = field(default_factory=list)
     imports: set[str] = field(default_factory=set)  # top-level names
+    sure_import_lines: set[int] = field(default_factory=set)  # where a failure ends the script
     variables: dict[str, Value] = field(default_factory=dict)  # what it surely puts in os.environ
     is_partial: bool = False  # too long to follow every call
 

@@ -24,7 +24,7 @@ from firstfault.launch.configs.tree import ConfigNode
 from firstfault.launch.job import JobSpec
 from firstfault.launch.python import libraries
 from firstfault.launch.python.values import Value
-from firstfault.launch.rules.problem import Problems, closest_name, error, warning
+from firstfault.launch.rules.problem import Problems, closest_name, error, note, warning
 from firstfault.model.words import counted
 
 _BATCH_KEYS = (TOTAL_BATCH, MICRO_BATCH, ACCUMULATION)
@@ -94,7 +94,9 @@ def hostfile(job: JobSpec) -> Problems:
         return
     nodes, span = options.number("num_nodes") or 0, job.span_of("nodes")
     if nodes > 1 and not launch.hostfile and options.lacks("hostfile"):
-        yield error("hostfile-invalid/missing", span, nodes=nodes)
+        # A script runs on the cluster, which may have the default hostfile.
+        is_typed = launch.span and launch.span.line is None
+        yield (error if is_typed else note)("hostfile-invalid/missing", span, nodes=nodes)
     slots = launch.hostfile.slots if launch.hostfile else {}
     if slots and nodes > len(slots):
         values = {"nodes": nodes, "listed": counted(len(slots), "host")}

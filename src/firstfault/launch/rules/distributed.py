@@ -1,4 +1,4 @@
-"""Rules for a script's use of torch.distributed: how it starts, and where its ranks diverge."""
+"""Rules for a script's use of torch.distributed: its timeouts, and where its ranks diverge."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from functools import cache
 from firstfault.launch.commands.options import word_set
 from firstfault.launch.job import JobSpec
 from firstfault.launch.python import libraries
-from firstfault.launch.python.libraries import declarations, flags_of
-from firstfault.launch.python.values import Call, Loop, LoopExit, TrainingScript, is_some_ranks_only
+from firstfault.launch.python.values import Call, Loop, LoopExit, is_some_ranks_only
 from firstfault.launch.rules.problem import Problems, error, warning
 from firstfault.launch.text import Span
 
 _GROUP_MAKERS = ("Accelerator", "PartialState", "init_process_group", "init_distributed")
 _BARRIERS = ("barrier", "wait_for_everyone", "monitored_barrier")
+_LIGHTNING = {"lightning", "pytorch_lightning"}
+_HOOK = re.compile(r"on_\w+|(?:training|validation|test|predict)_(?:step|epoch_end)")
 _LOGGING = word_set("print info debug warning setLevel set_verbosity_error")
-_SETS_VARIABLES = re.compile(r"environ\[[^]]*\] *=[^=]|environ\.\w*(?:update|setd)")
 _DISTRIBUTED_CHECKPOINT = re.compile(
     r"torch\.distributed\.checkpoint\.(?:\w+\.)?(?:save|load|async_save|get_\w*state_dict)"
 )
@@ -52,78 +52,29 @@ def timeout_not_applied(job: JobSpec) -> Problems:
                 yield warning("timeout-not-applied/late", timeout, first.span, call=first.method)
 
 
-def _argument_parser(script: TrainingScript) -> tuple[Call, list[Call], bool] | None:
-    """The script's one `parse_args` call, its `add_argument` calls, and whether those are all."""
-    parses = [c for c in script.calls_to("parse_args", "parse_known_args") if not c.arguments]
-    made = parses[0].receiver.made_by("ArgumentParser") if parses and parses[0].receiver else None
-    if len({call.span for call in parses}) != 1 or not made or made.bases:
-        return None
-    declared = declarations(script, parses[0].receiver)
-    is_passed_on = any(
-        made in set(value.origins()) and call.name != "deepspeed.add_config_arguments"
-        for call in script.calls
-        for value in (*call.arguments, *call.keywords.values())
-    )
-    is_whole = not is_passed_on and "parents" not in made.keywords and not script.is_partial
-    is_whole &= len(declared) == len(script.calls_to("add_argument"))
-    is_whole &= all(c.complete and ... not in (a.constant for a in c.arguments) for c in declared)
-    is_whole &= "sys.argv" not in script.source.text and "args" not in parses[0].keywords
-    return parses[0], declared, is_whole
-
-
-def local_rank_flag(job: JobSpec) -> Problems:
-    """Find a `--local-rank` that the launcher passes and the script lacks, or the reverse."""
-    launch = job.launch
-    found = _argument_parser(job.script) if job.script and launch.has_launcher else None
-    if not found:
-        return
-    parse, declared, is_whole = found
-    own = next((c for c in declared if {"--local_rank", "--local-rank"} & {*flags_of(c)}), None)
-    passed = wording = ""
-    if launch.launcher == "torch.distributed.launch" and launch.options.lacks("use_env"):
-        passed, wording = "--local-rank", "local-rank-argument/legacy-launcher"
-    elif launch.launcher == "deepspeed" and launch.options.lacks("no_local_rank"):
-        passed, wording = "--local_rank", "local-rank-argument/deepspeed"
-    if passed and (own or is_whole) and not any(passed in flags_of(call) for call in declared):
-        is_strict = parse.method == "parse_args"
-        if is_strict or (own and "LOCAL_RANK" not in job.code):
-            spans = own.arguments[0].span if own else parse.span, launch.span
-            right = '"--local-rank", "--local_rank"' if own and len(own.arguments) == 1 else None
-            is_wrong = is_strict and is_whole and parse.surely_runs
-            yield error(wording, *spans, suggest=right, certain=is_wrong)
-    elif launch.launcher == "torchrun" and own and job.shares_node is not False:
-        is_given = any("local" in word.text and "rank" in word.text for word in launch.script_words)
-        is_required = own.constant("required", False) is True
-        uses_it = re.search(r"(?:set_device|\.to|\.cuda)\(\w+\.local_rank\)", job.code)
-        may_set_it = re.search(r"LOCAL_RANK|\.local_rank *=[^=]", job.code)
-        is_needed = is_required or (uses_it and not may_set_it and not job.calls_other_file())
-        if is_needed and not is_given:
-            yield error("local-rank-argument/torchrun", own.span, launch.span, certain=is_required)
-
-
-def no_launcher(job: JobSpec) -> Problems:
-    """Find `init_process_group` in a batch job that starts the script with plain `python`."""
-    launch = job.launch
-    if launch.launcher != "python" or launch.wrapper("mpirun") or not job.allocation:
-        return
-    if "RANK" in launch.environment or _SETS_VARIABLES.search(job.code):
-        return
-    for call in job.calls_to("init_process_group"):
-        others = call.arguments[1:] or call.keywords.keys() - {"backend", "timeout", "device_id"}
-        reads_variables = call.surely_runs and call.complete and not others
-        if reads_variables and not job.calls_other_file(before=call):
-            yield warning("launcher-variable-missing/python", call.span, launch.span, name="RANK")
-
-
-def _always_waits(call: Call) -> bool:
+def _always_waits(call: Call, job: JobSpec) -> bool:
     """Whether the call is, or contains, a collective in any job of several ranks."""
     origins = list(call.receiver.origins()) if call.receiver else []
     if call.method in ("save_checkpoint", "load_checkpoint") and call.receiver:
         is_lightning = any(map(libraries.is_lightning_trainer, origins))
+        is_lightning |= call.receiver.label == "trainer" and _is_in_hook(call, job)
         return is_lightning or libraries.is_engine(call.receiver)
     if call.method in ("train", "evaluate", "predict"):
         return any(map(libraries.is_trainer, origins))
-    return libraries.is_collective(call)
+    if (
+        call.method == "all_gather"
+        and call.receiver
+        and call.receiver.label in ("self", "pl_module")
+    ):
+        return "group" not in call.keywords and _is_in_hook(call, job)
+    return libraries.is_collective(call) or libraries.hides_collective(call)
+
+
+def _is_in_hook(call: Call, job: JobSpec) -> bool:
+    """Whether it is in a method that Lightning calls on every rank."""
+    if not job.script or not call.span or not job.script.imports & _LIGHTNING:
+        return False
+    return bool(_HOOK.fullmatch(job.script.function_at(call.span)))
 
 
 def _waits_when_sharded(call: Call, job: JobSpec) -> bool:
@@ -132,6 +83,8 @@ def _waits_when_sharded(call: Call, job: JobSpec) -> bool:
     is_sharded = job.uses_fsdp or job.zero_stage == 3
     if _DISTRIBUTED_CHECKPOINT.fullmatch(call.name):
         return call.constant("no_dist", False) is False and "process_group" not in call.keywords
+    if call.name == "deepspeed.zero.GatheredParameters":
+        return job.zero_stage == 3 and call.constant("enabled", True) is True
     if method == "save_16bit_model":
         return job.zero_stage in (3, None)
     if libraries.is_accelerator(receiver):
@@ -139,7 +92,7 @@ def _waits_when_sharded(call: Call, job: JobSpec) -> bool:
         return is_state or (method in ("get_state_dict", "save_model") and is_sharded)
     if method == "save_model" and receiver:
         return is_sharded and any(map(libraries.is_trainer, receiver.origins()))
-    if method == "state_dict" and receiver and receiver.call:
+    if method in ("state_dict", "clip_grad_norm_") and receiver and receiver.call:
         is_prepared = job.fsdp_version == 1 and libraries.is_prepare(receiver.call)
         return is_prepared or receiver.call.method in ("FSDP", "FullyShardedDataParallel")
     return False
@@ -147,6 +100,8 @@ def _waits_when_sharded(call: Call, job: JobSpec) -> bool:
 
 def _operation(call: Call) -> str:
     """The name under which two calls match each other on different ranks."""
+    if call.method in ("log", "log_dict"):
+        return "synced log" if call.constant("sync_dist", False) is not False else "log"
     return "barrier" if call.method in _BARRIERS else call.method
 
 
@@ -165,16 +120,18 @@ def collective_on_some_ranks(job: JobSpec) -> Problems:
     def by_others(absent: int, is_run: bool) -> tuple[set[str], bool]:
         """What the rank at index `absent` calls instead, and whether that may hide a collective."""
         calls = [each for each in uneven if each.reach[absent] or each.reach[1 - absent] is False]
+        may_hide = any(map(_may_hide_a_collective, calls))
         if not is_run:  # another file may call this function, and a second one on the other ranks
             calls += [c for c in job.calls if not c.is_run and c.reach[0] == c.reach[1]]
-        return set(map(_operation, calls)), any(map(_may_hide_a_collective, calls))
+        return set(map(_operation, calls)), may_hide
 
     for call in (each for each in uneven if is_some_ranks_only(each.reach)):
-        always = _always_waits(call)
+        always = _always_waits(call, job)
         if not always and not _waits_when_sharded(call, job):
             continue
-        operations, may_hide = by_others(call.reach.index(False), call.is_run)
-        if _operation(call) in operations:
+        is_run = call.is_run or _is_in_hook(call, job)
+        operations, may_hide = by_others(call.reach.index(False), is_run)
+        if may_hide or _operation(call) in operations:
             continue
         wording = {
             (True, True): "collective-mismatch/only-rank-0",
@@ -184,8 +141,42 @@ def collective_on_some_ranks(job: JobSpec) -> Problems:
         }[call.reach[1] is False, libraries.is_collective(call)]
         is_stage_known = call.method != "save_16bit_model" or job.zero_stage == 3
         waits = always or (call.surely_runs and is_stage_known)
-        is_wrong = call.is_run and waits and not job.script.is_partial and not may_hide
+        is_wrong = call.is_run and waits and not job.script.is_partial
         yield error(wording, call.span, call.guard, certain=is_wrong, call=call.method)
+
+
+def groups_differ(job: JobSpec) -> Problems:
+    """Find a `new_group` to which each rank gives only the members of its own group."""
+    for call in job.calls_to("new_group") if job.has_several_processes is not False else ():
+        ranks = call.argument("ranks", 0)
+        if ranks and ranks.is_from_rank and libraries.is_collective(call):
+            yield warning("collective-mismatch/own-group", call.span, ranks.span)
+
+
+def monitored_on_one_rank(job: JobSpec) -> Problems:
+    """Find a metric that only rank 0 logs, and on which a Lightning callback decides."""
+    trainers = list(filter(libraries.is_lightning_trainer, job.calls))
+    is_single = all(
+        each.constant("devices", ...) == 1 == each.constant("num_nodes", 1) for each in trainers
+    )
+    if job.has_several_processes is False or (trainers and is_single):
+        return
+    callbacks = job.calls_to("ModelCheckpoint", "EarlyStopping")
+    monitors = {
+        call.constant("monitor", None, 0 if call.method == "EarlyStopping" else 2): call
+        for call in callbacks
+    }
+    for name in monitors.keys() - {None, ...}:
+        logs = [call for call in job.calls_to("log", "log_dict") if name in _logged_names(call)]
+        if logs and all(c.constant("rank_zero_only") is True or c.reach[1] is False for c in logs):
+            spans = logs[0].span_of("rank_zero_only"), monitors[name].span_of("monitor")
+            values = {"metric": name, "callback": monitors[name].method}
+            yield warning("collective-mismatch/monitor", *spans, **values)
+
+
+def _logged_names(call: Call) -> list[object]:
+    first = call.argument("name", 0)
+    return [first.constant, *(first.items or ())] if first else []
 
 
 def _trains(call: Call) -> bool:
@@ -226,8 +217,8 @@ def loop_left_by_some_ranks(job: JobSpec) -> Problems:
 
 RULES = (
     timeout_not_applied,
-    local_rank_flag,
-    no_launcher,
+    groups_differ,
+    monitored_on_one_rank,
     collective_on_some_ranks,
     loop_left_by_some_ranks,
 )

@@ -93,9 +93,8 @@ def all_ranks_on_one_gpu(job: JobSpec) -> Problems:
     for wrap in job.calls_to("DistributedDataParallel", "DDP"):
         model = wrap.argument("module", 0)
         move = model.made_by("to", "cuda") if model else None
-        if move and _moves_to_first_gpu(move):
+        if move and _moves_to_first_gpu(move) and not job.other_code_may(_CHOOSES_GPU, move):
             is_wrong = job.shares_node and move.surely_runs and wrap.surely_runs
-            is_wrong = is_wrong and not job.calls_other_file(before=move)
             yield error("duplicate-gpu/no-set-device", move.span, job.size_span, certain=is_wrong)
 
 

@@ -12,6 +12,7 @@ from firstfault.launch.commands.wrappers import MULTI_NODE_WRAPPERS
 from firstfault.launch.job import JobSpec
 from firstfault.launch.rules.environment import variable_problems
 from firstfault.launch.rules.problem import Problems, closest_name, error, warning
+from firstfault.launch.rules.slurm import unset_by_slurm
 from firstfault.launch.text import BATCH_NODE_ID, PER_NODE, PROBABLY_EMPTY, RANDOM_VALUE
 from firstfault.model.words import counted
 
@@ -70,7 +71,9 @@ def unreadable_values(job: JobSpec) -> Problems:
     for name, word in options.values.items() if job.launch.has_launcher else ():
         flag = options.flags[name].text if name in options.flags else name
         values, is_unexpanded = {"flag": flag, "value": repr(word.text)}, "$" in word.text
-        if PROBABLY_EMPTY in word.text:
+        if unset := unset_by_slurm(word, flag, job):
+            yield unset
+        elif PROBABLY_EMPTY in word.text:
             span = word.origin_of(PROBABLY_EMPTY)
             variable = span and span.text
             wording = "variable-probably-empty/in-flag"

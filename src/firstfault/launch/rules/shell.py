@@ -6,8 +6,9 @@ import re
 
 from firstfault.launch.commands.slurm import SBATCH
 from firstfault.launch.commands.wrappers import program_name
+from firstfault.launch.rules.files import absent_script
 from firstfault.launch.rules.problem import Problems, closest_name, error, warning
-from firstfault.launch.shell.syntax import bash_syntax_error
+from firstfault.launch.shell.syntax import bare_placeholder, bash_syntax_error
 from firstfault.launch.shell.tracer import BatchScript, ShellTrace
 from firstfault.launch.text import Span, Word
 
@@ -19,7 +20,9 @@ def trace_problems(trace: ShellTrace) -> Problems:
     """Find the problems of the scripts that `trace` followed, whatever they launch."""
     for source in dict.fromkeys(trace.scripts):
         is_other_shell = re.match(r"#!.*\b(?:zsh|t?csh|fish|ksh)", source.text)
-        if not is_other_shell and (found := bash_syntax_error(source)):
+        if place := bare_placeholder(source):
+            yield error("shell-syntax-error/placeholder", place, placeholder=place.text)
+        elif not is_other_shell and (found := bash_syntax_error(source)):
             yield error("shell-syntax-error/bash", found[0], message=found[1])
     for batch in trace.batches:
         # Warnings only: a copy on another machine often differs in just these ways.
@@ -29,6 +32,8 @@ def trace_problems(trace: ShellTrace) -> Problems:
             yield warning("not-executable/no-shebang", batch.source.line_span(0))
         yield from _directives(batch)
     yield from _broken_continuations(trace)
+    for word, surroundings in trace.unfound:
+        yield from absent_script(word, surroundings)
     for words in trace.commands if trace.launches else ():
         yield from _locked_memory(words)
 

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import re
+
 from firstfault.launch.commands.launch import SINGLE_PROCESS_ENGINES
 from firstfault.launch.commands.schedulers import REPLICAS
-from firstfault.launch.commands.slurm import count
+from firstfault.launch.commands.slurm import JOB_VARIABLES, SET_BY_FLAG, count
 from firstfault.launch.commands.wrappers import MULTI_NODE_WRAPPERS
 from firstfault.launch.job import JobSpec
 from firstfault.launch.python.libraries import is_lightning_trainer
-from firstfault.launch.rules.problem import Problems, error, note, warning
-from firstfault.launch.text import BATCH_NODE_ID
+from firstfault.launch.rules.problem import LintProblem, Problems, error, note, slip_of, warning
+from firstfault.launch.text import BATCH_NODE_ID, PROBABLY_EMPTY, Word
 from firstfault.model.words import counted
+
+_COUNTS = ("nodes", "ntasks", "ntasks_per_node", "cpus_per_task", "gpus", "gpus_per_node")
 
 
 def launcher_outside_srun(job: JobSpec) -> Problems:
@@ -101,6 +105,37 @@ def step_larger_than_job(job: JobSpec) -> Problems:
         yield error("slurm-request-refused/step-too-large", *spans, suggest=held.value, **values)
 
 
+def unset_by_slurm(value: Word, flag: str, job: JobSpec) -> LintProblem | None:
+    """The problem of a flag whose value is a variable that Slurm does not set for this job."""
+    span = value.origin_of(PROBABLY_EMPTY)
+    name = span.text.strip("${}") if span and job.scheduler == "Slurm" else ""
+    if not span or not name.startswith("SLURM_") or f"{name}=" in span.source.text:
+        return None
+    if name not in SET_BY_FLAG:
+        meant = slip_of(name, JOB_VARIABLES) or ""
+        right, values = span.text.replace(name, meant), {"variable": name, "meant": meant}
+        return error("variable-probably-empty/misspelt", span, suggest=right, flag=flag, **values)
+    request = f"--{SET_BY_FLAG[name].replace('_', '-')}"
+    # The script's own instructions may give the flag on sbatch's command line.
+    is_given = re.search(rf"sbatch .*{request}\b", span.source.text)
+    values = {"variable": name, "flag": flag, "request": request}
+    return None if is_given else error("variable-probably-empty/not-requested", span, **values)
+
+
+def srun_values(job: JobSpec) -> Problems:
+    """Find a count among srun's flags that is empty or is no number."""
+    srun = job.launch.wrapper("srun")
+    for name in _COUNTS if srun else ():
+        if not srun or not (word := srun.options.get(name)):
+            continue
+        flag = srun.options.flags[name]
+        if unset := unset_by_slurm(word, flag.text, job):
+            yield unset
+        elif word.known is not None and not re.match(r"\d|[\w.-]+:\d", word.text):
+            values = {"flag": flag.text, "value": repr(word.text)}
+            yield error("slurm-request-refused/not-a-number", flag.span, word.span, **values)
+
+
 def lightning(job: JobSpec) -> Problems:
     """Find a Lightning Trainer whose `devices` or `num_nodes` differ from Slurm's."""
     step, request = job.step, job.allocation
@@ -121,12 +156,18 @@ def lightning(job: JobSpec) -> Problems:
                 yield error(wording, *spans, certain=is_checked, value=value, held=held.value)
 
 
+def _has_ranks(job: JobSpec) -> bool:
+    """Whether it is a distributed job, and no helper step or set of independent tasks."""
+    joins = job.calls_to("init_process_group", "init_distributed", "Accelerator", "Trainer")
+    return job.launch.has_launcher or bool(joins) or "MASTER_ADDR" in job.launch.environment
+
+
 def tasks_outlive_a_failure(job: JobSpec) -> Problems:
     """Find an srun of several tasks without `--kill-on-bad-exit`."""
     srun, tasks = job.launch.wrapper("srun"), job.step.tasks if job.step else None
     if not srun or (tasks or 0) < 2 or "SLURM_KILL_BAD_EXIT" in job.launch.environment:
         return
-    if srun.options.lacks("kill_on_bad_exit") and "wait" not in srun.options:
+    if _has_ranks(job) and srun.options.lacks("kill_on_bad_exit") and "wait" not in srun.options:
         better = "srun --kill-on-bad-exit=1"
         yield note("srun-leaves-tasks-running/no-flag", srun.span, suggest=better)
 
@@ -136,7 +177,7 @@ def cpus_not_inherited(job: JobSpec) -> Problems:
     srun, cpus = job.launch.wrapper("srun"), count(job.allocation, "cpus_per_task")
     if "SRUN_CPUS_PER_TASK" in job.launch.environment:
         return
-    if srun and cpus and cpus.value > 1 and srun.options.lacks("cpus_per_task"):
+    if srun and cpus and cpus.value > 1 and _has_ranks(job) and srun.options.lacks("cpus_per_task"):
         better = "srun --cpus-per-task=$SLURM_CPUS_PER_TASK"
         yield note("srun-cpus-not-inherited/no-flag", srun.span, cpus.span, suggest=better)
 
@@ -146,6 +187,7 @@ RULES = (
     launchers_per_node,
     node_count,
     step_larger_than_job,
+    srun_values,
     lightning,
     tasks_outlive_a_failure,
     cpus_not_inherited,

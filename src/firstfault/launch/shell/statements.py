@@ -11,14 +11,13 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from tree_sitter import Node
 
 from firstfault.launch.shell.syntax import parse, split_lines, tokens
 from firstfault.launch.shell.variables import ShellState, arithmetic, expand, expand_whole
-from firstfault.launch.text import BATCH_NODE_ID, PER_NODE, UNKNOWN, Word
+from firstfault.launch.text import BATCH_NODE_ID, PER_NODE, PROBABLY_EMPTY, UNKNOWN, Word
 
 MOST_ITERATIONS = 16  # of nested loops together; beyond that, one iteration stands for all
 _SIMPLE = ("command", "declaration_command", "unset_command")
@@ -307,7 +306,9 @@ def run_builtin(name: str, arguments: Sequence[Word], state: ShellState) -> bool
         if "--" in texts:
             state.arguments = list(arguments[texts.index("--") + 1 :])
     elif name in ("cd", "pushd") and arguments:
-        state.folders = _after_cd(arguments[-1], state.folders)
+        _change_folder(arguments[-1], state)
+    elif name in ("cd", "popd"):
+        state.whereabouts = "lost"
     elif name in ("exit", "return", "break", "continue"):
         state.ended = True
     else:
@@ -323,10 +324,16 @@ def files_changed(name: str, arguments: Sequence[Word]) -> Sequence[Word]:
     return arguments[-1:] if name in ("cp", "mv", "ln") else ()
 
 
-def _after_cd(target: Word, folders: tuple[Path, ...]) -> tuple[Path, ...]:
-    """The folders after `cd`. One that is missing here is taken for the cluster's copy of ours."""
-    moved = (folder / target.text for folder in folders if target.known)
-    return tuple(dict.fromkeys(filter(os.path.isdir, moved))) or folders
+def _change_folder(target: Word, state: ShellState) -> None:
+    """Carry out `cd`. A folder that is missing here is taken for the cluster's copy of ours."""
+    moved = (folder / target.text for folder in state.folders if target.known)
+    found = tuple(dict.fromkeys(filter(os.path.isdir, moved)))
+    is_start = target.span and re.search("SUBMIT_DIR|O_WORKDIR|SUBCWD", target.span.text)
+    if found and target.text.startswith("/"):
+        state.whereabouts = "known"
+    elif not found and not (is_start and target.text == UNKNOWN):
+        state.whereabouts = "lost"
+    state.folders = found or state.folders
 
 
 def run_arithmetic(written: Word, state: ShellState) -> None:
@@ -350,6 +357,11 @@ def evaluate_test(written: Sequence[Word], state: ShellState) -> bool | None:
         result = evaluate_test(written[1:], state)
         return None if result is None else not result
     words = [expand_whole(word, state) for word in written]
+    # A script that tests a variable is ready for it to be empty.
+    tested = (
+        each for each, word in zip(written, words, strict=True) if PROBABLY_EMPTY in word.text
+    )
+    state.forget(name for each in tested for name in re.findall(r"\$\{?(\w+)", each.text))
     values = [Word.of(word.text.replace(BATCH_NODE_ID, "0")) for word in words]
     if not values or any(value.known is None for value in values):
         return None

@@ -15,6 +15,10 @@ from firstfault.launch.text import SourceText, Span, Word
 
 _PAIRS = {"(": ")", "{": "}", "[": "]", '"': '"', "'": "'", "`": "`"}
 _REDIRECT = re.compile(r"(?:\d*|&)(?:<<<|>>|>&|<&|>\||[<>])(?!\()")
+IN_ANGLES = r"(?<![<\w$)])<[A-Za-z#](?:[\w .,:/'()|-]*[\w.)])?(?<! \d)>"
+_NO_CODE = re.compile(
+    r"""(?ms)<<-? *['"]?(\w+).*?^\s*\1$|(?<!\S)#[^\n]*|"(?:\\.|[^"\\])*"|'[^']*'|\(\(.*?\)\)"""
+)
 
 
 @cache
@@ -53,6 +57,13 @@ def bash_syntax_error(source: SourceText) -> tuple[Span, str] | None:
         return None
     last = source.text.rstrip().count("\n")
     return source.line_span(min(refusal[0] - 1, last)), refusal[1]
+
+
+def bare_placeholder(source: SourceText) -> Span | None:
+    """The first `<words>` outside quotes, comments and here-documents."""
+    code = _NO_CODE.sub(lambda found: "\n" * len(found[0]), source.text)
+    found = re.search(IN_ANGLES, code)
+    return Span(source, *found.span()) if found else None
 
 
 def _run_bash_parser(text: str) -> tuple[int, str] | None:

@@ -12,19 +12,34 @@ from tree_sitter import Node
 
 from firstfault.launch.commands.launch import Launch, Wrapper
 from firstfault.launch.commands.options import ParsedOptions, read_options
+from firstfault.launch.commands.prefixes import (
+    holds_launch,
+    start_of_launch,
+    unknown_wrapper,
+    unwrap_any,
+    why_unread,
+)
 from firstfault.launch.commands.reader import describe_launch, launcher_of
-from firstfault.launch.commands.schedulers import TASK_STARTERS, batch_variables, read_request
-from firstfault.launch.commands.slurm import SBATCH, count, read_step
+from firstfault.launch.commands.schedulers import (
+    REPLICAS,
+    TASK_STARTERS,
+    batch_variables,
+    read_request,
+)
+from firstfault.launch.commands.slurm import JOB_VARIABLES, SBATCH, SET_BY_FLAG, count, read_step
 from firstfault.launch.commands.wrappers import (
+    CONTAINERS,
     MULTI_NODE_WRAPPERS,
     REMOTE,
     SHELLS,
+    UNKNOWN_WRAPPER,
     UnwrappedCommand,
     program_name,
-    unwrap,
 )
 from firstfault.launch.inputs import FileFinder, path_key
+from firstfault.launch.project import Surroundings
 from firstfault.launch.recognise import SHELL_SUFFIXES
+from firstfault.launch.rules.problem import slip_of
 from firstfault.launch.shell.statements import (
     ASSIGNMENT,
     DECLARATIONS,
@@ -45,6 +60,7 @@ from firstfault.model.errors import InputError
 MOST_COMMANDS, MOST_LAUNCHES = 10_000, 100
 MAX_DEPTH = 8  # of scripts and functions inside each other
 _BYTES_PER_COMMAND = 200  # what entering a script or function costs, whatever it holds
+_SETUP = re.compile(r"conda|mamba|pyenv")
 _ARGUMENT = re.compile(r"""(?:"[^"]*"|'[^']*'|[^\s#])+|#.*""")
 
 
@@ -64,6 +80,8 @@ class TracedLaunch(NamedTuple):
     allocation: ParsedOptions | None = None
     in_background: bool = False
     on_some_tasks: bool = False
+    surroundings: Surroundings = Surroundings()
+    history: tuple[list[Word], ...] = ()  # every simple command so far, builtins included
 
 
 class StrayOption(NamedTuple):
@@ -84,7 +102,8 @@ class ShellTrace:
     launch_texts: list[Word] = field(default_factory=list)  # the launches as written
     stray_options: list[StrayOption] = field(default_factory=list)
     written: dict[str, SourceText | None] = field(default_factory=dict)  # as in `FileFinder`
-    unparsed: list[Span] = field(default_factory=list)
+    unread: dict[Span, str] = field(default_factory=dict)  # what may hide a launch, and why
+    unfound: list[tuple[Word, Surroundings]] = field(default_factory=list)  # scripts that it runs
     has_more_launches: bool = False  # there were over MOST_LAUNCHES
     reaches_other_nodes: bool = False  # through something that could not be followed
 
@@ -100,7 +119,7 @@ def trace_command(
     words: list[Word], environment: Mapping[str, Word], files: FileFinder, folder: Path
 ) -> ShellTrace:
     """Follow a command that is started in `folder`, into any script that it runs."""
-    state = ShellState((folder,), dict(environment), set(environment))
+    state = ShellState((folder,), dict(environment), set(environment), whereabouts="known")
     return trace_in_state(words, state, files, {})
 
 
@@ -123,14 +142,19 @@ class _Tracer:
         self.functions: dict[str, tuple[ShellCode, Node]] = {}
         self.active: list[object] = []  # the scripts and functions that are being followed
         self.commands_left = MOST_COMMANDS
+        self.history: list[list[Word]] = []
         self.last_launch: Word | None = None  # if the command before this one was a launch
 
     def define(self, name: str, flow: ShellCode, body: Node) -> None:
         self.functions[name] = flow, body
 
     def skip_unparsed(self, text: Word) -> None:
-        self.trace.unparsed += filter(None, [text.span])
+        self._skip(text.span, "could not be parsed")
         self.trace.reaches_other_nodes = True
+
+    def _skip(self, span: Span | None, why: str | None) -> None:
+        if span and why:
+            self.trace.unread.setdefault(span.whole_line, why)
 
     def run_script(
         self, source: SourceText, state: ShellState, flags: ParsedOptions | None
@@ -151,7 +175,20 @@ class _Tracer:
             variables = batch_variables(request, source.text)
             state.variables.update(variables)
             state.exported.update(name for name, word in variables.items() if word.known)
+        if state.allocation:
+            named = set(re.findall(r"\$\{?(SLURM_\w+)", source.text)) - JOB_VARIABLES
+            misspelt = (
+                name for name in named - state.variables.keys() if slip_of(name, JOB_VARIABLES)
+            )
+            state.variables.update(dict.fromkeys(misspelt, Word.of(PROBABLY_EMPTY)))
+        # A scheduler runs a copy of its batch script, in a folder of its own.
+        is_copy = state.role == "batch" and not state.wrappers and submitted
+        state.script = self._path_of(source) if not is_copy else None
         self.run_code(Word.at(Span(source, 0, len(source.text))), state, source)
+
+    def _path_of(self, source: SourceText) -> Path | None:
+        is_file = self.files.disk and source in self.files.read.values()
+        return Path(source.name).absolute() if is_file else None
 
     def run_code(self, code: Word, state: ShellState, key: object) -> None:
         flow = ShellCode(code, self)
@@ -203,6 +240,7 @@ class _Tracer:
         if not words:
             return None
         name = words[0].text
+        self.history.append(words)
         for path in files_changed(name, words[1:]):
             self._write(path, None)
         if name in ("true", ":", "false"):
@@ -215,7 +253,9 @@ class _Tracer:
             self._source(words[1:], state)
         elif name == "eval":
             if words[1:] and words[1].starts_unknown:
+                was_unseen = state.has_unseen_variables
                 state.forget_all()
+                state.has_unseen_variables = was_unseen or not _SETUP.search(statement.text.text)
             self.run_code(_spaced(words[1:]), state, object())
         elif not run_builtin(name, words[1:], state):
             own = state.copy() if settings else state
@@ -250,23 +290,36 @@ class _Tracer:
         source = self.files.named(words[0], state.folders)
         if source:
             self.trace.scripts.append(source)
+            outer, state.script = state.script, None  # `$0` and BASH_SOURCE differ in it
             self.run_code(Word.at(Span(source, 0, len(source.text))), state, source)
-            state.ended = False
+            state.script, state.ended = outer, False
         else:
             state.forget_all()
 
     def start(self, words: list[Word], state: ShellState, statement: SimpleCommand) -> None:
         """Follow a program that the shell starts: another shell, a launcher or anything else."""
-        unwrapped = unwrap(words, state.environment())
-        if self._enter_shell(unwrapped, state, statement.heredoc):
+        unwrapped = unwrap_any(words, state.environment())
+        if self._enter_shell(unwrapped, state, statement):
             return
-        self.trace.commands.append(words)
         if launcher_of(unwrapped.command) == "other":
+            self._skip(statement.text.span or words[0].span, why_unread(unwrapped))
             self.trace.reaches_other_nodes |= _may_reach_other_nodes(words, unwrapped)
         elif len(self.trace.launches) >= MOST_LAUNCHES:
             self.trace.has_more_launches = True
         else:
             self._launch(unwrapped, state, statement)
+        self.trace.commands.append(words)
+
+    def _surroundings(self, state: ShellState, wrappers: Sequence[Wrapper]) -> Surroundings:
+        is_here = self.files.disk and state.folders and state.whereabouts != "lost"
+        is_here = is_here and not any(map(_may_change_folder, wrappers))
+        return Surroundings(
+            self.files.project_around(state.folders[0]) if is_here else None,
+            state.folders,
+            state.whereabouts == "known",
+            tuple(self.trace.commands),
+            state.has_unseen_variables,
+        )
 
     def _launch(
         self, unwrapped: UnwrappedCommand, state: ShellState, statement: SimpleCommand
@@ -277,18 +330,29 @@ class _Tracer:
         whole = unwrapped._replace(wrappers=state.wrappers + unwrapped.wrappers)
         launch = describe_launch(whole, state.folders, self.files, allocation)
         if launch.script_words or launch.launcher != "python":  # `python -c` is no launch
-            start = TracedLaunch(launch, allocation, state.in_background, state.on_some_tasks)
+            around = self._surroundings(state, whole.wrappers)
+            start = TracedLaunch(
+                launch,
+                allocation,
+                state.in_background,
+                state.on_some_tasks,
+                around,
+                tuple(self.history),
+            )
+            self._skip(launch.span, _why_partly_read(launch))
             self.trace.launches.append(start)
             self.last_launch = statement.text
             self.trace.launch_texts.append(statement.text)
 
     def _enter_shell(
-        self, unwrapped: UnwrappedCommand, state: ShellState, heredoc: Word | None
+        self, unwrapped: UnwrappedCommand, state: ShellState, statement: SimpleCommand
     ) -> bool:
         """Follow the command if it is a shell or a shell script, and return whether it was."""
         wrappers, environment, words = unwrapped
         sbatch = next((each.options for each in wrappers if each.name == "sbatch"), None)
         inner = state.child(environment, tuple(each for each in wrappers if each.name != "sbatch"))
+        if any(map(_may_change_folder, wrappers)):
+            inner.whereabouts = "lost"
         for wrapper in wrappers:
             if wrapper.name in ("sbatch", "salloc"):
                 _enter_job(inner, wrapper.options)
@@ -297,7 +361,7 @@ class _Tracer:
         code = sbatch.get("wrap") if sbatch else None
         if words and program_name(words[0]) in SHELLS:
             flags, words = _shell_flags(words[1:])
-            code = words[0] if words and "c" in flags else None if words else heredoc
+            code = words[0] if words and "c" in flags else None if words else statement.heredoc
         elif not code and not (words and (sbatch or words[0].text.endswith(SHELL_SUFFIXES))):
             return False
         if code:
@@ -305,9 +369,36 @@ class _Tracer:
         elif words and (source := self.files.named(words[0], state.folders)):
             inner.arguments = words[1:]
             self.run_script(source, inner, sbatch)
-        elif any(wrapper.name in MULTI_NODE_WRAPPERS for wrapper in wrappers):
-            self.trace.reaches_other_nodes = True
+        elif words and (start := start_of_launch(words)):
+            inner.wrappers += (unknown_wrapper(words[0]),)
+            self.start(words[start:], inner, statement)
+        else:
+            self.trace.reaches_other_nodes |= any(w.name in MULTI_NODE_WRAPPERS for w in wrappers)
+            self._skip(statement.text.span, "the script that it starts was not read")
+            if words and path_key(words[0]) not in self.files.written:
+                self.trace.unfound.append((words[0], self._surroundings(inner, inner.wrappers)))
         return True
+
+
+def _may_change_folder(wrapper: Wrapper) -> bool:
+    """Whether what the wrapper starts may see other files than its own shell does."""
+    is_elsewhere = wrapper.name in (*CONTAINERS, *REMOTE, REPLICAS, UNKNOWN_WRAPPER)
+    flags = wrapper.options.values
+    return is_elsewhere or any(re.match("chdir|container|environment", flag) for flag in flags)
+
+
+def _why_partly_read(launch: Launch) -> str | None:
+    """What keeps the rules from judging the whole of a launch, if anything does."""
+    if (wrapper := launch.wrapper(UNKNOWN_WRAPPER)) and wrapper.span:
+        return f"lint does not know what {wrapper.span.text} does to the launch"
+    if not launch.has_launcher:
+        is_passed_on = holds_launch(launch.script_words[1:])
+        return "lint does not know what the script does to the launch" if is_passed_on else None
+    options = launch.options
+    is_unseen = launch.has_unseen_flags if launch.launcher == "accelerate" else not options.complete
+    if is_unseen and not options.unknown:
+        return f"some arguments of {launch.launcher} are known only when the job runs"
+    return None
 
 
 def _may_reach_other_nodes(words: Sequence[Word], unwrapped: UnwrappedCommand) -> bool:
@@ -333,6 +424,8 @@ def _shell_flags(words: list[Word]) -> tuple[str, list[Word]]:
 def _enter_job(state: ShellState, request: ParsedOptions) -> None:
     """Make `state` that of a batch shell with this request."""
     state.role, state.allocation = "batch", request
+    if "chdir" in request:
+        state.whereabouts = "lost"
     for name in [name for name in state.variables if name.startswith("SLURM_")]:
         del state.variables[name]
     variables = _job_variables(request)
@@ -412,7 +505,7 @@ def _job_variables(request: ParsedOptions) -> dict[str, Word]:
         values["SLURM_NTASKS"] = asked_tasks.value if asked_tasks else step.tasks
     if step.gpus_per_node and "exclusive" not in request:
         values["SLURM_GPUS_ON_NODE"] = step.gpus_per_node.value
-    if step.gpus_per_node and "gpus_per_node" not in request:
-        values["SLURM_GPUS_PER_NODE"] = PROBABLY_EMPTY  # only --gpus-per-node sets it
+    asked = {*request.values, *("cpus_per_task" for flag in request.values if "tres" in flag)}
+    values |= {name: PROBABLY_EMPTY for name, flag in SET_BY_FLAG.items() if flag not in asked}
     known = values.items() if request.complete else ()
     return {name: Word.of(str(value)) for name, value in known if value and "$" not in str(value)}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import operator
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -14,9 +15,10 @@ from typing import Literal, NamedTuple
 from firstfault.launch.commands.launch import Wrapper
 from firstfault.launch.commands.options import ParsedOptions
 from firstfault.launch.commands.schedulers import TASK_RANKS, counted_lines
-from firstfault.launch.shell.syntax import end_of_group
+from firstfault.launch.shell.syntax import end_of_group, tokens
 from firstfault.launch.text import (
     BATCH_NODE_ID,
+    OPTIONAL_FLAGS,
     PER_NODE,
     PROBABLY_EMPTY,
     RANDOM_VALUE,
@@ -28,6 +30,8 @@ from firstfault.launch.text import (
 
 # A batch shell runs once, on the first node; a task shell runs on every node.
 _Role = Literal["batch", "task", "unknown"]
+# Whether `folders` is the working directory, holds guesses at it, or was left by a `cd`.
+Whereabouts = Literal["known", "guessed", "lost"]
 ShellValue = Word | list[Word]
 LONGEST_VALUE = 20_000
 _NODE_IDS = ("SLURM_NODEID", "SLURM_PROCID", "PBS_NODENUM", "PBS_VNODENUM")
@@ -35,6 +39,9 @@ OF_EACH_TASK = (*_NODE_IDS, "SLURM_LOCALID", "HOSTNAME", "SLURMD_NODENAME", *TAS
 _NAME = re.compile(r"[A-Za-z_]\w*|[0-9@*#?$!-]", re.ASCII)
 _PARAMETER = re.compile(r"(#?)([A-Za-z_]\w*|\d+|[@*])(?:\[([^]]*)\])?(:?[-=+?]|\Z)", re.ASCII)
 _RANDOM = re.compile(r"\s*(?:shuf\b|uuidgen\b|date +['\"]?\+\S*%[sSN])|.*\bRANDOM\b")
+_OPTIONAL_FLAG = re.compile(
+    r"--(?![\w-]*(?:node|task|gpu|gres|het|relative|multi|export|chdir|kill))[\w-]+(?:=\S*)?|-[luv]"
+)
 _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -62,6 +69,9 @@ class ShellState:
     in_background: bool = False
     on_some_tasks: bool = False  # past a test that only some of srun's tasks may pass
     ended: bool = False
+    script: Path | None = None  # the file that is running, if its path is what `$0` gives
+    whereabouts: Whereabouts = "guessed"
+    has_unseen_variables: bool = False  # code that could not be read may have exported any
 
     def copy(self) -> ShellState:
         return replace(self, variables=dict(self.variables), exported=set(self.exported))
@@ -77,6 +87,10 @@ class ShellState:
                 return before[-1] if len(before) == int(name) else Word.of("")
         if name in ("@", "*") and self.arguments is not None:
             return self.arguments
+        if name in ("0", "BASH_SOURCE") and self.script:
+            return Word.of(str(self.script))
+        if name == "PWD" and self.whereabouts == "known":
+            return Word.of(os.path.abspath(self.folders[0]))  # noqa: PTH100
         if name in ("RANDOM", "SRANDOM", "$"):
             return Word.of(self.random_marker)
         if name in _NODE_IDS and self.role == "batch":
@@ -109,6 +123,7 @@ class ShellState:
     def forget_all(self) -> None:
         """Make all variables but Slurm's unknown, after code that could not be read."""
         self.forget([name for name in self.variables if not name.startswith("SLURM_")])
+        self.has_unseen_variables = True
 
     def environment(self) -> dict[str, Word]:
         """The exported variables."""
@@ -127,6 +142,8 @@ class ShellState:
             allocation=self.allocation,
             in_background=self.in_background,
             on_some_tasks=self.on_some_tasks,
+            whereabouts=self.whereabouts,
+            has_unseen_variables=self.has_unseen_variables,
         )
 
     def join(self, branches: list[ShellState]) -> None:
@@ -141,17 +158,28 @@ class ShellState:
         for name in dict.fromkeys(name for branch in live for name in branch.variables):
             first, *others = (branch.get(name) for branch in live)
             same = all(other is first or _text(other) == _text(first) for other in others)
-            variables[name] = first if same else Word.of(UNKNOWN)
+            variables[name] = first if same else _either([first, *others])
         self.variables = variables
         self.exported = {name for branch in live for name in branch.exported}
         self.exports_all = any(branch.exports_all for branch in live)
         self.folders = tuple(dict.fromkeys(path for each in live for path in each.folders))[:8]
+        self.has_unseen_variables = any(branch.has_unseen_variables for branch in live)
+        kinds = {branch.whereabouts for branch in live}
+        is_known = kinds == {"known"} and len(self.folders) == 1
+        self.whereabouts = "lost" if "lost" in kinds else "known" if is_known else "guessed"
         if any(branch.arguments is not self.arguments for branch in live):
             self.arguments = None
 
 
 def _text(value: ShellValue) -> str | list[str]:
     return value.text if isinstance(value, Word) else [word.text for word in value]
+
+
+def _either(values: Iterable[ShellValue]) -> Word:
+    """The marker for a value that is one of these."""
+    texts = (text if isinstance(text, str) else " ".join(text) for text in map(_text, values))
+    words = " ".join(texts).replace(OPTIONAL_FLAGS, "").split()
+    return Word.of(OPTIONAL_FLAGS if all(map(_OPTIONAL_FLAG.fullmatch, words)) else UNKNOWN)
 
 
 class _WordPart(NamedTuple):
@@ -272,7 +300,9 @@ def _parameter(inner: Word, state: ShellState) -> ShellValue:
         return Word.of(str(len(value)) if whole else UNKNOWN)
     if not action or action.endswith("?"):
         return value
-    if isinstance(value, list) or value.text in (UNKNOWN, PROBABLY_EMPTY):
+    if isinstance(value, list) or value.text in (UNKNOWN, PROBABLY_EMPTY, OPTIONAL_FLAGS):
+        if action.endswith("+"):
+            return _either([Word.of(re.sub(r"[\"']", "", inner.text[found.end() :]))])
         if action.endswith("="):
             state.forget([name])
         return Word.of(UNKNOWN)
@@ -305,6 +335,8 @@ def _output_of(command: Word, state: ShellState) -> Word:
     text = command.text.strip()
     if text.startswith("#") and "\n" not in text:  # `# a comment` between continued lines
         return Word.of("")
+    if path := _path_from(command, state):
+        return Word.of(path)
     if text.startswith("expr ") and not re.search(r"[|;&]", text):
         return arithmetic(Word.of(re.sub(r"[\\\"']", "", text[5:])), state)
     if "PBS_NODEFILE" not in state.variables and (lines := counted_lines(text, state.allocation)):
@@ -312,6 +344,24 @@ def _output_of(command: Word, state: ShellState) -> Word:
     if re.match(r"hostname(?: +-\w+| +--[\w-]+)* *(?:\|(?!.*(?:sed|rev|-d *.?-))|\Z)", text):
         return Word.of(state.node_marker)
     return Word.of(state.random_marker if _RANDOM.match(text) else UNKNOWN)
+
+
+def _path_from(command: Word, state: ShellState) -> str | None:
+    """The output of the commands with which a script finds its own folder, if it is known."""
+    if not re.match(r"\s*(?:dirname|realpath|readlink|cd|pwd)\b", command.text):
+        return None
+    plain = re.search(r"(?: *[&\d]?> *(?:/dev/null|&\d))* *(?:&&|;) *pwd(?: -P)? *\Z", command.text)
+    written = tokens(command.cut(0, plain.start()) if plain else command)
+    name, *words = [expand_whole(word, state).text for word in written if word.text[0] != "-"] or [
+        ""
+    ]
+    here = state.get("PWD")
+    if name == "pwd" and not words and isinstance(here, Word):
+        return here.known
+    if len(words) != 1 or not words[0].startswith("/") or (name == "cd") != bool(plain):
+        return None
+    path = os.path.normpath(Path(words[0]).parent if name == "dirname" else words[0])
+    return Word.of(path).known if name in ("dirname", "realpath", "readlink", "cd") else None
 
 
 def arithmetic(written: Word, state: ShellState) -> Word:

@@ -1,0 +1,141 @@
+"""The user's folder of code, and what it shows about a file that a launch names and lacks.
+
+A file that is not here may well be on the cluster. It counts as absent only where the launch's
+folder, or the file's own, is known to be in this project.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from firstfault.launch.text import Word
+
+MOST_ENTRIES = 30_000
+# Other people's code, and copies that tools keep of the user's own.
+SKIPPED_FOLDERS = ("node_modules", "site-packages", "__pycache__", "wandb", "mlruns")
+_ONLY_LOOK = ("echo", "printf", "cat", "ls")
+_BRINGS_FILES = re.compile(
+    r"\b(?:git (?:-C \S+ )?(?:clone|checkout|switch|pull|submodule)|wget|curl|tar|unzip|rsync|scp"
+    r"|sbcast|make|cp -\w*[ra]\w*|s3|gsutil|download)(?: |$)"
+)
+
+
+class Project:
+    """A folder of the user's. It is searched only once a file is missed."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = Path(os.path.abspath(root))  # noqa: PTH100 - resolve() would follow links
+
+    def holds(self, path: Path) -> bool:
+        return Path(os.path.abspath(path)).is_relative_to(self.root)  # noqa: PTH100
+
+    def named(self, name: str) -> list[Path]:
+        """Its files and folders of that name."""
+        return self._by_name.get(name, [])
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[Path]]:
+        found, entries = defaultdict(list), 0
+        for parent, folders, names in os.walk(self.root):
+            folders[:] = sorted(f for f in folders if f[0] != "." and f not in SKIPPED_FOLDERS)
+            for name in (*folders, *names):
+                found[name].append(Path(parent, name))
+            entries += len(folders) + len(names)
+            if entries > MOST_ENTRIES:
+                break
+        return found
+
+    def is_left_out(self, path: Path) -> bool:
+        """Whether a .gitignore covers the path, so that a copy elsewhere may have it."""
+        path = Path(os.path.abspath(path))  # noqa: PTH100
+        for folder in filter(self.holds, path.parents):
+            with suppress(OSError):
+                patterns = (folder / ".gitignore").read_text(errors="replace").split("\n")
+                inside = f"/{path.relative_to(folder)}/"
+                cores = (each.strip().removeprefix("**").strip("/") for each in patterns)
+                if any(core and fnmatchcase(inside, f"*/{core}/*") for core in cores):
+                    return True
+        return False
+
+
+class Absence(NamedTuple):
+    """What is known of a file that is not there."""
+
+    is_placed: bool  # the folder that should hold it is surely one of the project's
+    has_like: bool  # that folder has files with the same suffix
+    is_nowhere: bool  # no folder of the project has a file of that name
+    meant: str | None  # the path of a file that was probably meant
+
+
+class Surroundings(NamedTuple):
+    """What is known of the shell at the point where it starts a program."""
+
+    project: Project | None = None  # None if the program's folder may be anywhere
+    folders: tuple[Path, ...] = ()
+    is_folder_known: bool = False  # otherwise `folders` are guesses
+    earlier: Sequence[Sequence[Word]] = ()  # the programs that were run before
+    has_unseen_variables: bool = True  # code that could not be read may have exported any
+
+    def absence(self, name: str) -> Absence | None:
+        """Why the file `name` seems absent, or None if it is here or may be there when needed."""
+        project, path = self.project, Path(name)
+        if not project or not path.name or self._may_be_made(path):
+            return None
+        if any(os.path.lexists(folder / path) for folder in self.folders):
+            return None
+        places = [folder / path for folder in self.folders if project.holds(folder / path)]
+        if not places or any(map(project.is_left_out, places)):
+            return None
+        place = next((each for each in places if names_in(each.parent)), places[0])
+        siblings = names_in(place.parent)
+        # `site.yaml.example` is to be copied, and `small.py` may write `small.yaml`.
+        if any(each.startswith(path.name) or each == f"{path.stem}.py" for each in siblings):
+            return None
+        is_known = self.is_folder_known or path.is_absolute()
+        namesakes = project.named(path.name)
+        if not is_known and any(_may_be(path, each, project) for each in namesakes):
+            return None
+        like = [each for each in siblings if Path(each).suffix == path.suffix]
+        renamed = [place.with_name(each) for each in get_close_matches(path.name, like, 1, 0.8)]
+        meant = namesakes[0] if len(namesakes) == 1 else next(iter(renamed), None)
+        has_folder = any(part != ".." for part in path.parent.parts) and bool(like)
+        start = self.folders[[folder / path for folder in self.folders].index(place)]
+        return Absence(
+            is_known or has_folder,
+            bool(like),
+            not namesakes,
+            os.path.relpath(meant, start) if meant else None,
+        )
+
+    def _may_be_made(self, path: Path) -> bool:
+        """Whether an earlier command may make the file, or bring its folder."""
+        commands = (
+            " ".join(word.text for word in words)
+            for words in self.earlier
+            if words[0].text not in _ONLY_LOOK
+        )
+        return any(path.name in text or _BRINGS_FILES.search(text) for text in commands)
+
+
+def _may_be(path: Path, found: Path, project: Project) -> bool:
+    """Whether `path` leads to `found` from some folder, or from outside a copy of the project."""
+    parts = tuple(part for part in path.parts if part != "..")
+    inside = found.relative_to(project.root).parts
+    return found.parts[-len(parts) :] == parts or parts[-len(inside) :] == inside
+
+
+def names_in(folder: Path) -> list[str]:
+    """The sorted names in a folder, or none if it cannot be listed."""
+    try:
+        return sorted(each.name for each in folder.iterdir())
+    except (OSError, ValueError):
+        return []

@@ -1,0 +1,226 @@
+"""Rules that compare a script's argparse parser with the arguments that it is given."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, NoReturn
+
+from firstfault.launch.configs.tree import MalformedError
+from firstfault.launch.job import JobSpec
+from firstfault.launch.python.libraries import declarations, flags_of
+from firstfault.launch.python.statements import read_script
+from firstfault.launch.python.values import Call, TrainingScript
+from firstfault.launch.rules.problem import Problems, closest_name, error
+from firstfault.launch.text import Word
+from firstfault.model.errors import InputError
+
+_DEEPSPEED_FLAGS = {"deepspeed": 0, "deepscale": 0, "deepspeed_config": 1, "deepscale_config": 1}
+_SWITCHES = ("store_true", "store_false", "store_const", "append_const", "count", "version", "help")
+_PLAIN_KEYWORDS = {"prog", "description", "usage", "epilog", "formatter_class", "add_help"}
+_MOST_FLAGS = 3  # reported for one launch
+
+
+class ScriptParser(NamedTuple):
+    """A script's one `parse_args` call, and the `add_argument` calls on its parser."""
+
+    parse: Call
+    declared: list[Call]
+    is_whole: bool  # the parser has no other arguments, and reads the command line as it stands
+    has_deepspeed_flags: bool
+
+
+def _parser_of(script: TrainingScript) -> ScriptParser | None:
+    parses = [c for c in script.calls_to("parse_args", "parse_known_args") if not c.arguments]
+    made = parses[0].receiver.made_by("ArgumentParser") if parses and parses[0].receiver else None
+    if len({call.span for call in parses}) != 1 or not made or made.bases:
+        return None
+    declared = declarations(script, parses[0].receiver)
+    takers = {
+        call.name
+        for call in script.calls
+        for value in (*call.arguments, *call.keywords.values())
+        if made in set(value.origins())
+    }
+    is_whole = takers <= {"deepspeed.add_config_arguments"} and not script.is_partial
+    is_whole &= made.name == "argparse.ArgumentParser" and "parents" not in made.keywords
+    is_whole &= len(declared) == len(script.calls_to("add_argument"))
+    # Calls in a comprehension or a lambda are not followed.
+    written = re.findall(r"(?m)^[^#\n]*\.add_argument\b", script.source.text)
+    is_whole &= len(written) == len({call.span for call in declared})
+    is_whole &= all(c.complete and ... not in (a.constant for a in c.arguments) for c in declared)
+    is_whole &= "argv" not in script.source.text and "args" not in parses[0].keywords
+    return ScriptParser(parses[0], declared, is_whole, bool(takers))
+
+
+def _imported_parser(job: JobSpec) -> ScriptParser | None:
+    """The parser of a function in one of the user's modules, which the script surely calls."""
+    for call in job.calls if job.modules and "argv" not in job.code else ():
+        is_bare = call.is_imported and call.surely_runs and not (call.arguments or call.keywords)
+        module = call.name.rpartition(".")[0]
+        source = job.modules.source_of(module) if job.modules and is_bare else None
+        if source and ".parse_args()" in source.text:
+            with suppress(MalformedError, InputError):
+                script = read_script(source, then_call=call.method)
+                found = _parser_of(script)
+                if found and found.parse.surely_runs:
+                    return found
+    return None
+
+
+def local_rank_flag(job: JobSpec) -> Problems:
+    """Find a `--local-rank` that the launcher passes and the script lacks, or the reverse."""
+    launch = job.launch
+    found = _parser_of(job.script) if job.script and launch.has_launcher else None
+    if not found:
+        return
+    parse, declared, is_whole, _ = found
+    own = next((c for c in declared if {"--local_rank", "--local-rank"} & {*flags_of(c)}), None)
+    passed = wording = ""
+    if launch.launcher == "torch.distributed.launch" and launch.options.lacks("use_env"):
+        passed, wording = "--local-rank", "local-rank-argument/legacy-launcher"
+    elif launch.launcher == "deepspeed" and launch.options.lacks("no_local_rank"):
+        passed, wording = "--local_rank", "local-rank-argument/deepspeed"
+    if passed and (own or is_whole) and not any(passed in flags_of(call) for call in declared):
+        is_strict = parse.method == "parse_args"
+        if is_strict or (own and "LOCAL_RANK" not in job.code):
+            spans = own.arguments[0].span if own else parse.span, launch.span
+            right = '"--local-rank", "--local_rank"' if own and len(own.arguments) == 1 else None
+            is_wrong = is_strict and is_whole and parse.surely_runs
+            yield error(wording, *spans, suggest=right, certain=is_wrong)
+    elif launch.launcher == "torchrun" and own and job.shares_node is not False:
+        is_given = any("local" in word.text and "rank" in word.text for word in launch.script_words)
+        is_required = own.constant("required", False) is True
+        uses_it = re.search(r"(?:set_device|\.to|\.cuda)\(\w+\.local_rank\)", job.code)
+        may_set_it = re.search(r"LOCAL_RANK|\.local_rank *=[^=]", job.code)
+        is_needed = is_required or (
+            uses_it and not may_set_it and not job.other_code_may("LOCAL_RANK|local_rank *=")
+        )
+        if is_needed and not is_given:
+            yield error("local-rank-argument/torchrun", own.span, launch.span, certain=is_required)
+
+
+class _RefusedError(Exception):
+    """argparse's message on a command line."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise _RefusedError(message)
+
+
+def _converter(declaration: Call) -> Callable[[str], str]:
+    """A `type` that refuses what the declared type and choices surely would."""
+    kind, listed = declaration.keywords.get("type"), declaration.keywords.get("choices")
+    convert = {"int": int, "float": float, "str": str}.get(kind.name if kind else "str")
+    choices = [item.constant for item in (listed.items or {}).values()] if listed else []
+    is_listed = listed and listed.is_list and choices and ... not in choices
+
+    def check(text: str) -> str:
+        if convert and Word.of(text).known is not None:
+            try:
+                value = convert(text)
+            except ValueError:
+                raise argparse.ArgumentTypeError(f"{text!r} is no {convert.__name__}") from None
+            if is_listed and value not in choices:
+                raise argparse.ArgumentTypeError(f"{text!r} is not one of {choices}")
+        return text
+
+    return check
+
+
+def _rebuilt(found: ScriptParser, *, sees_all: bool) -> _Parser | None:
+    """A parser that refuses no more than the script's, or None if that cannot be made."""
+    made = found.parse.receiver.made_by("ArgumentParser") if found.parse.receiver else None
+    if not made or not made.complete or made.keywords.keys() - _PLAIN_KEYWORDS - {"allow_abbrev"}:
+        return None
+    abbreviates = made.constant("allow_abbrev", True) is not False
+    parser = _Parser(add_help=False, allow_abbrev=abbreviates, conflict_handler="resolve")
+    for name, takes in _DEEPSPEED_FLAGS.items() if found.has_deepspeed_flags else ():
+        parser.add_argument(f"--{name}", action="store" if takes else "store_true")
+    for call in {call.span: call for call in found.declared}.values():
+        action, nargs = call.constant("action", "store"), call.constant("nargs", None)
+        named = call.keywords.get("nargs")
+        nargs = argparse.REMAINDER if named and named.name == "argparse.REMAINDER" else nargs
+        settings: dict[str, Any] = {"nargs": nargs, "type": _converter(call)}
+        if action in _SWITCHES:
+            settings = {"action": "store_true"}
+        elif action is ... and call.keywords["action"].name.endswith(".BooleanOptionalAction"):
+            settings = {"action": argparse.BooleanOptionalAction}
+        elif action is ... or nargs is ...:
+            settings = {"nargs": "*"}
+        is_required = sees_all and call.surely_runs
+        if flags_of(call):
+            is_passed = any(re.fullmatch("--local.rank", flag) for flag in flags_of(call))
+            is_required &= call.constant("required", False) is True and not is_passed
+            settings["required"] = is_required
+        elif not is_required and nargs != argparse.REMAINDER:
+            settings = {"nargs": "*"}
+        try:
+            parser.add_argument(*(each.constant for each in call.arguments), **settings)
+        except (TypeError, ValueError, IndexError):
+            return None
+    return parser
+
+
+def _may_be_flags(words: Sequence[Word]) -> bool:
+    """Whether an unknown word stands where it is not the value of a flag."""
+    before = [Word.of(""), *words]
+    return any(
+        word.known is None
+        and not re.match(r"--[\w-]+=", word.text)
+        and not re.fullmatch(r"--?[A-Za-z][\w-]*", flag.text)
+        for flag, word in zip(before, words, strict=False)
+    )
+
+
+def refused_arguments(job: JobSpec) -> Problems:
+    """Find arguments that the script's parser refuses, by giving them to a copy of it."""
+    launch, words = job.launch, job.launch.script_words[1:]
+    if not job.script or not launch.script_words or {"-h", "--help"} & {w.text for w in words}:
+        return
+    has_own = job.calls_to("ArgumentParser")
+    found = _parser_of(job.script) if has_own else _imported_parser(job)
+    if not found or not found.is_whole or not found.parse.surely_runs:
+        return
+    if re.search(r"add_subparsers|\.register\(|_actions\b", job.code):
+        return
+    sees_all = not _may_be_flags(words) and launch.options.complete
+    sees_all &= not any(word.starts_unknown and _is_many(word) for word in words)
+    parser = _rebuilt(found, sees_all=sees_all)
+    if not parser:
+        return
+    # Importing some libraries takes their own flags off the command line, so each is looked at.
+    try:
+        _, extra = parser.parse_known_args([word.text for word in words])
+    except _RefusedError as refusal:
+        message = re.sub(r"[\ue000-\uf8ff]", "...", str(refusal))
+        named = (w for w in words if re.search(rf"(?<![\w-]){re.escape(w.text)}[:/ ]", message))
+        place = next((word for word in named if word.text.startswith("-")), launch.script_words[0])
+        spans = place.span, found.parse.span
+        is_wrong = job.is_script_sure
+        yield error("bad-argument/refused", *spans, certain=is_wrong, message=message)
+        return
+    known = [flag for call in found.declared for flag in flags_of(call)]
+    unknown = [word.partition("=")[0] for word in words if word.text in extra]
+    flags = [word for word in unknown if re.fullmatch(r"--[\w.-]+", word.text)]
+    for flag in flags[:_MOST_FLAGS] if found.parse.method == "parse_args" else ():
+        yield error(
+            "bad-argument/not-in-script",
+            flag.span,
+            found.parse.span,
+            suggest=closest_name(flag.text, known),
+            certain=job.is_script_sure,
+            flag=flag.text,
+            script=job.script.source.name,
+        )
+
+
+def _is_many(word: Word) -> bool:
+    """Whether an unknown word is written as a list of arguments."""
+    return bool(word.span and re.search(r"(?i)[@*]|args|opt|flags|extra", word.span.text))
+
+
+RULES = (local_rank_flag, refused_arguments)

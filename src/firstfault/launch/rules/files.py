@@ -1,0 +1,213 @@
+"""Rules for the scripts, configs and modules that a launch needs and its project lacks."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from firstfault.launch.commands.options import word_set
+from firstfault.launch.inputs import path_key, source_from
+from firstfault.launch.job import JobSpec
+from firstfault.launch.project import Absence, Project, Surroundings, names_in
+from firstfault.launch.python.libraries import package
+from firstfault.launch.python.modules import Import, Unresolved, names_bound_in
+from firstfault.launch.rules.problem import LintProblem, Problems, closest_name, error
+from firstfault.launch.text import Span, Word, span_of
+
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".json", ".gin", ".py")
+_CONFIG_FLAG = re.compile(r"--(?![\w-]*(?:out|save|dump))[\w-]*(?:config|cfg|recipe|deepspeed)")
+_READERS = word_set("open io.open omegaconf.OmegaConf.load toml.load")
+# What a build writes: `_C`, `_version`, `messages_pb2`, `fused_kernels_cuda`.
+_BUILT = re.compile(r"^_|version|_pb2|cuda|cpp|cython|_ext\b|_op\b|^lib|^git_|build")
+# Installed packages whose names are close to those that people give their own files.
+_COMMON_PACKAGES = word_set("tokenizers evaluate diffusers optimum loguru configargparse trainer")
+
+
+def absent_script(word: Word, surroundings: Surroundings) -> Problems:
+    """Find a script that is started, and that its project lacks."""
+    absence = surroundings.absence(word.text) if word.known and word.span else None
+    if not absence or not word.span:
+        return
+    # A command may be typed in a folder that has nothing to do with it; a script names its own.
+    is_named = (surroundings.folders[0] / word.text).is_absolute()
+    problem = _not_found("script-not-found/absent", word.text, word.span, absence)
+    if absence.meant or (absence.is_placed and (absence.has_like or is_named)):
+        yield problem
+    elif absence.is_nowhere and absence.has_like and word.text.endswith(".py"):
+        yield problem.at_most_warning()
+
+
+def _not_found(wording: str, path: str, span: Span, absence: Absence) -> LintProblem:
+    right = absence.meant if span.text == path else None
+    return error(wording, span, suggest=right, path=path, hint=_hint(absence.meant))
+
+
+def _hint(meant: object) -> str:
+    return f" (perhaps to {meant})" if meant else ""
+
+
+def script(job: JobSpec) -> Problems:
+    """Find a training script, or a module after `-m`, that is not where the launch says."""
+    launch, project = job.launch, job.surroundings.project
+    if not launch.script or not project or path_key(word := launch.script_words[0]) in job.written:
+        return
+    if not launch.is_module:
+        yield from absent_script(word, job.surroundings) if launch.script.endswith(".py") else ()
+        return
+    parent, _, name = launch.script.rpartition(".")
+    folders = (each.joinpath(*parent.split(".")) for each in job.folders if parent)
+    folder = next((each for each in folders if "__init__.py" in names_in(each)), None)
+    if launch.script.endswith(".py") and not job.script and (not folder or "/" in launch.script):
+        right = launch.script.removesuffix(".py").removeprefix("./").replace("/", ".")
+        yield error("module-not-found/path-as-module", word.span, suggest=right, module=word.text)
+    elif folder and name not in map(package, names_in(folder)):
+        yield _absent_module(word.span, launch.script, name, folder)
+
+
+def _absent_module(span: Span | None, module: str, name: str, folder: Path) -> LintProblem:
+    meant = closest_name(name, map(package, names_in(folder)), 0.75)
+    values = {"module": module, "name": name, "folder": folder, "hint": _hint(meant)}
+    return error("module-not-found/absent", span, **values)
+
+
+def _named_configs(job: JobSpec) -> Iterator[tuple[Word, bool]]:
+    """Each config in the command, and whether its path surely starts at the working directory."""
+    for name in ("config_file", "deepspeed_config_file"):
+        if word := job.launch.options.get(name):
+            yield word, True
+    words = job.launch.script_words
+    for at, word in enumerate(words[1:]):
+        flag, value = word.partition("=") if word.text.startswith("--") else (words[at], word)
+        is_config = _CONFIG_FLAG.match(flag.text) or (at == 0 and word.text.endswith("ml"))
+        if value and is_config and value.text.endswith(_CONFIG_SUFFIXES) and " " not in value.text:
+            yield value, flag.text.startswith("--deepspeed")
+
+
+def _opened_files(job: JobSpec) -> Iterator[Word]:
+    """The paths that the script surely opens for reading."""
+    tests_first = re.search(r"exists\(|isfile\(|is_file\(|chdir\(", job.code)
+    written = set()
+    for call in () if tests_first else job.calls:
+        path = call.arguments[0] if call.arguments else None
+        is_read = call.name in _READERS and call.constant("mode", "r", 1) in ("r", "rb", "rt")
+        if is_read and path and isinstance(path.constant, str) and call.surely_runs:
+            yield from [Word.of(path.constant, path.span)] * (path.constant not in written)
+        else:
+            written |= {each.constant for each in (*call.arguments, *call.keywords.values())}
+
+
+def inputs(job: JobSpec) -> Problems:
+    """Find a config, or a file that the script opens, that is not where the launch says."""
+    launch, surroundings = job.launch, job.surroundings
+    if any(_may_write_files(words, job) for words in surroundings.earlier):
+        return
+    # The folder from which the script is found is the one in which the job starts.
+    starts = [
+        each for each in job.folders if launch.script and os.path.lexists(each / launch.script)
+    ]
+    pinned = surroundings
+    if len({each.absolute() for each in starts}) == 1:
+        pinned = surroundings._replace(folders=(starts[0],), is_folder_known=True)
+    named = [(word, pinned if is_sure else None, True) for word, is_sure in _named_configs(job)]
+    opened = [(word, pinned, word.text.endswith("ml")) for word in _opened_files(job)]
+    for word, start, is_config in (*opened, *named):
+        if not word.known or not word.span or path_key(word) in job.written:
+            continue
+        # A program may look for its config in a folder of its own.
+        absence = (start or surroundings._replace(is_folder_known=False)).absence(word.text)
+        if absence and (absence.meant or (absence.is_placed and absence.has_like and is_config)):
+            yield _not_found("file-not-found/absent", word.text, word.span, absence)
+
+
+def _may_write_files(words: Sequence[Word], job: JobSpec) -> bool:
+    """Whether an earlier command runs another program of the user's."""
+    programs = {word.text for word in words if word.text.endswith(".py") or word.text == "-m"}
+    return bool(programs - {job.launch.script})
+
+
+def imports(job: JobSpec) -> Problems:
+    """Find imports of modules and names that the user's own packages lack."""
+    modules, project = job.modules, job.surroundings.project
+    if not modules or not project or not job.script:
+        return
+    for unresolved in modules.unresolved:
+        statement, name, place, source = unresolved
+        if _may_resolve_elsewhere(unresolved, job, project):
+            continue
+        if source:
+            meant = closest_name(name, names_bound_in(source) or (), 0.6)
+            values = {"name": name, "file": source.name, "hint": _hint(meant)}
+            yield error("import-failed/no-such-name", statement.span, **values)
+        else:
+            whole = statement.module
+            module = whole if name in whole.split(".") else f"{whole.rstrip('.')}.{name}"
+            yield _absent_module(statement.span, module, name, place)
+    for statement in modules.foreign:
+        yield from _foreign_import(statement, job, project)
+
+
+def _may_resolve_elsewhere(unresolved: Unresolved, job: JobSpec, project: Project) -> bool:
+    """Whether a build may add what is missing, or Python may find another package of that name."""
+    statement, name, place, source = unresolved
+    is_package = not source or place.name == "__init__.py"
+    folder = place.parent if source else place
+    if is_package and (_BUILT.search(name) or project.is_left_out(folder / f"{name}.py")):
+        return True
+    if name.startswith("__") or any(Path(path).stem == name for path in job.written):
+        return True
+    if not source and not any(each.endswith(".py") for each in names_in(folder)):
+        return True  # a submodule of git that is not checked out
+    top = package(statement.module)
+    home = job.modules.homes.get(top) if job.modules else None
+    if not home or not job.script:
+        return False
+    is_bare = "__init__.py" not in names_in(home / top) and os.path.isdir(home / top)  # noqa: PTH112
+    is_beside = home.absolute() == Path(job.script.source.name).parent.absolute()
+    if is_beside and not is_bare and "sys.path.insert" not in job.code:
+        return False
+    is_shared = is_bare and not source and not closest_name(name, map(package, names_in(folder)))
+    return is_shared or len(project.named(top) + project.named(f"{top}.py")) > 1
+
+
+def _foreign_import(statement: Import, job: JobSpec, project: Project) -> Problems:
+    """Find a relative import in a script, or an import of a module that was renamed or moved."""
+    name, own = statement.module, Path(statement.span.source.name)
+    if name.startswith("."):
+        if job.launch.script and not job.launch.is_module and "__package__" not in job.code:
+            yield error("import-failed/relative", statement.span, job.launch.script_words[0].span)
+        return
+    used = set(statement.names or re.findall(rf"(?<![\w.]){re.escape(name)}\.(\w+)\(", job.code))
+    has_own_path = "sys.path" in job.code or span_of(job.launch.environment.get("PYTHONPATH"))
+    if not used or "." in name or has_own_path or name in _COMMON_PACKAGES:
+        return
+    # Any name may be an installed package's, so another file must define all that is used of it.
+    beside = [own.with_name(each) for each in names_in(own.parent) if each != own.name]
+    renamed = [each for each in beside if each.suffix == ".py" and closest_name(name, [each.stem])]
+    moved = (
+        []
+        if job.surroundings.has_unseen_variables or job.launch.variable("PYTHONPATH")
+        else project.named(f"{name}.py")
+    )
+    for file in (*renamed, *moved):
+        if _defines(file, used, name):
+            meant = os.path.relpath(file, own.parent)
+            is_wrong = file in renamed or not meant.startswith("..")
+            values = {"module": name, "name": name, "folder": own.parent, "hint": _hint(meant)}
+            yield error("module-not-found/absent", statement.span, certain=is_wrong, **values)
+            return
+
+
+def _defines(file: Path, names: set[str], module: str) -> bool:
+    """Whether the file defines these names, and does not take them from `module`."""
+    try:
+        text = file.read_text(errors="replace")
+    except OSError:
+        return False
+    if re.search(rf"(?m)^\s*(?:from|import) {module}\b", text):
+        return False
+    return names <= (names_bound_in(source_from(file.name, text)) or set())
+
+
+RULES = (script, inputs, imports)

@@ -1,0 +1,125 @@
+"""Rules for the variables that a script needs from its launcher, and that nothing sets."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from firstfault.launch.commands.options import word_set
+from firstfault.launch.commands.wrappers import UNKNOWN_WRAPPER
+from firstfault.launch.job import JobSpec
+from firstfault.launch.python.libraries import READ_VARIABLE
+from firstfault.launch.python.values import Call
+from firstfault.launch.rules.problem import Problems, error, slip_of, warning
+
+_COMMON = word_set("RANK LOCAL_RANK WORLD_SIZE MASTER_ADDR MASTER_PORT")
+# From torchelastic's local_elastic_agent.py, and DeepSpeed's launcher/launch.py.
+_TORCHRUN = _COMMON | word_set(
+    """GROUP_RANK GROUP_WORLD_SIZE LOCAL_WORLD_SIZE ROLE_NAME ROLE_RANK ROLE_WORLD_SIZE
+    TORCHELASTIC_RUN_ID TORCHELASTIC_RESTART_COUNT TORCHELASTIC_MAX_RESTARTS"""
+)
+_DEEPSPEED = _COMMON | word_set("CROSS_RANK CROSS_SIZE LOCAL_SIZE")
+_MPI = word_set(
+    """OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE OMPI_COMM_WORLD_LOCAL_RANK
+    OMPI_COMM_WORLD_LOCAL_SIZE"""
+)
+_SLURM = word_set("SLURM_PROCID SLURM_LOCALID SLURM_NODEID SLURM_NTASKS SLURM_NNODES")
+# Scripts expect these of torchrun, and only some platforms set them.
+_EXPECTED = word_set("NODE_RANK GLOBAL_RANK")
+_NAMES = _TORCHRUN | _DEEPSPEED | _MPI | _SLURM | _EXPECTED
+_SETS_ANY = r"environ\[[^]'\"]*\] *=[^=]|environ\.update|environ *\|=|putenv|load_dotenv"
+# These work out the rank from MPI's or Slurm's variables, and export it.
+_EXPORTERS = ("init_distributed", "initialize", "Accelerator", "PartialState", "Trainer", "Fabric")
+
+
+def _provided(job: JobSpec) -> frozenset[str] | None:
+    """The variables that the launch gives each rank, or None if they cannot be known."""
+    launch, srun = job.launch, job.launch.wrapper("srun")
+    if launch.launcher == "other" or launch.wrapper(UNKNOWN_WRAPPER):
+        return None
+    if srun and ("task_prolog" in srun.options or not srun.options.complete):
+        return None
+    by_launcher = {"python": frozenset[str](), "deepspeed": _DEEPSPEED}
+    own = by_launcher.get(launch.launcher, _TORCHRUN)
+    if launch.launcher == "accelerate" or "launcher" in launch.options:  # it may start others
+        own = _TORCHRUN | _DEEPSPEED | _MPI
+    return own.union(_SLURM, _MPI if launch.wrapper("mpirun") else (), launch.environment)
+
+
+def _may_be_set(name: str, job: JobSpec, before: Call) -> bool:
+    """Whether the script, or code that it runs before that call, may set the variable."""
+    sets = rf"""{_SETS_ANY}|["']{name}["']\] *=[^=]|setdefault\(\s*["']{name}["']"""
+    is_exported = any(call.method in _EXPORTERS for call in job.calls[: before.order])
+    return is_exported or bool(re.search(sets, job.code)) or job.other_code_may(sets, before)
+
+
+def _has_known_environment(job: JobSpec) -> bool:
+    """Whether no platform around the launch is likely to set a rank's variables."""
+    is_typed = bool(job.launch.span and job.launch.span.line is None)
+    is_in_slurm = job.launch.wrapper("srun") or (job.allocation and job.scheduler == "Slurm")
+    is_started = is_typed or is_in_slurm or job.launch.wrapper("mpirun")
+    return bool(is_started) and not job.surroundings.has_unseen_variables
+
+
+def _required(job: JobSpec) -> Iterator[tuple[str, Call]]:
+    """Each variable without which the script surely raises, with the call that reads it."""
+    for call in job.calls:
+        name = call.arguments[0].constant if call.name == READ_VARIABLE else None
+        if isinstance(name, str) and name.isidentifier() and call.surely_runs:
+            yield name, call
+
+
+def unset_variables(job: JobSpec) -> Problems:
+    """Find `os.environ[NAME]` for a name that is misspelt, or that another launcher would set."""
+    provided, launch = _provided(job), job.launch
+    # A script that looks whether it has a launcher may leave before it reads the rest.
+    looks_first = re.search(r"""in os\.environ|(?:\.get|getenv)\(["']\w*(?:RANK|SIZE)""", job.code)
+    for name, call in _required(job) if provided is not None else ():
+        if name in (provided or ()) or _may_be_set(name, job, call):
+            continue
+        written = call.arguments[0].span
+        if name not in _NAMES and (meant := slip_of(name, _NAMES)):
+            right = written and written.text.replace(name, meant)
+            wording = "launcher-variable-missing/misspelt"
+            yield error(wording, written, suggest=right, name=name, meant=meant)
+        elif name in _NAMES and _has_known_environment(job) and not looks_first:
+            starter = launch.wrapper("srun", "mpirun")
+            by = launch.launcher if launch.has_launcher or not starter else starter.name
+            spans = call.span, launch.span
+            wording = "launcher-variable-missing/not-set"
+            if launch.has_launcher:
+                wording = "launcher-variable-missing/other-launcher"
+            yield error(wording, *spans, certain=not _has_hooks(job), name=name, launcher=by)
+            return
+
+
+def _has_hooks(job: JobSpec) -> bool:
+    """Whether it runs in a container of Slurm's, where a site's hook may export the rank."""
+    srun = job.launch.wrapper("srun")
+    flags = [
+        *(srun.options.values if srun else ()),
+        *(job.allocation.values if job.allocation else ()),
+    ]
+    return any(flag.startswith(("container", "environment")) for flag in flags)
+
+
+def no_launcher(job: JobSpec) -> Problems:
+    """Find `init_process_group` in a job that starts the script with plain `python`."""
+    provided = _provided(job)
+    if provided is None or job.launch.launcher != "python" or not _has_known_environment(job):
+        return
+    for call in [] if any(unset_variables(job)) else job.calls_to("init_process_group")[:1]:
+        if not call.surely_runs or not call.complete or call.constant("backend", "", 0) == "mpi":
+            continue
+        if "store" in call.keywords or call.constant("init_method", "env://", 1) != "env://":
+            continue
+        needed = [] if call.argument("rank", 4) else ["RANK"]
+        needed += [] if call.argument("world_size", 3) else ["WORLD_SIZE"]
+        for name in (*needed, "MASTER_ADDR", "MASTER_PORT"):
+            if name not in provided and not _may_be_set(name, job, call):
+                spans = call.span, job.launch.span
+                yield warning("launcher-variable-missing/python", *spans, name=name)
+                break
+
+
+RULES = (unset_variables, no_launcher)

@@ -1,0 +1,167 @@
+"""What may exist on the cluster, or be done in code that was not read, is no finding."""
+
+import pytest
+
+from tests.launch.samples import ddp_script, lint_files, sbatch, serious, text, trainer_script
+
+LAUNCH = "torchrun --nproc-per-node 2 train.py"
+CONFIGS = {"train.py": "", "configs/large.yaml": ""}
+WITH_CONFIG = f"{LAUNCH} --config configs/base.yaml"
+PARSER = "import argparse\nparser = argparse.ArgumentParser()\nparser.add_argument('--lr')\n"
+ON_FIRST_GPU = ddp_script("import boot\nboot.up()\nDDP(torch.nn.Linear(1, 1).cuda())").replace(
+    "gloo", "nccl"
+)
+READS_RANK = "import os\n{}\nos.environ['RANK']"
+PLAIN_SRUN = sbatch("-N2", "{}", "srun python train.py")
+
+
+def script(code, arguments="", **modules):
+    files = {f"{name.replace('__', '/', 1)}.py": body for name, body in modules.items()}
+    return {"run.sh": f"{LAUNCH} {arguments}", "train.py": code, **files}
+
+
+def found(files):
+    return serious(lint_files(files, paths=["."]))
+
+
+HEALTHY = {
+    "a path of the cluster's": {"run.sh": "torchrun /site/trian.py", "train.py": ""},
+    "after a cd to somewhere": {"run.sh": "cd $WORK\ntorchrun trian.py", "train.py": ""},
+    "in a container": {"run.sh": "docker run image torchrun trian.py", "train.py": ""},
+    "after a clone": {"run.sh": "git clone $URL .\ntorchrun trian.py", "train.py": ""},
+    "started from another folder": {"scripts/run.sh": LAUNCH, "app/train.py": ""},
+    "a config that an earlier step writes": {
+        "run.sh": f"python plan.py\n{WITH_CONFIG}",
+        "plan.py": "",
+        **CONFIGS,
+    },
+    "a config that git ignores": {"run.sh": WITH_CONFIG, ".gitignore": "base.*", **CONFIGS},
+    "a config to be copied": {"run.sh": WITH_CONFIG, "configs/base.yaml.example": "", **CONFIGS},
+    "a config that is written": {"run.sh": f"{LAUNCH} --save_config configs/a.yaml", **CONFIGS},
+    "data on the cluster": script("open('data/train.txt')"),
+    "a file that it writes first": {**script("open('a.yaml', 'w')\nopen('a.yaml')"), "b.yaml": ""},
+    "an optional import": script("try:\n from a import b\nexcept ImportError:\n pass", a=""),
+    "a star import": script("from a import b", a="from torch import *"),
+    "a lazy module": script("from a import b", a="def __getattr__(name): return 1"),
+    "a name that a function sets": script("from a import b", a="def f():\n global b\n b = 1\nf()"),
+    "a compiled module": script("from a import _C, b", a____init__="", a__b=""),
+    "a broken module that is never imported": script("if debug:\n import a", a="def"),
+    "a folder named like a package": script("from datasets import load", datasets__mine=""),
+    "a file named nearly like a package": script("from einops import pack", einop="x = 1"),
+    "flags from another file": script(
+        f"import more\n{PARSER}more.add(parser)\nparser.parse_args()", "--depth 1"
+    ),
+    "flags from a comprehension": script(
+        f"{PARSER}[parser.add_argument(f) for f in FLAGS]\nparser.parse_args()", "--depth 1"
+    ),
+    "flags that may be left over": script(f"{PARSER}parser.parse_known_args()", "--depth 1"),
+    "a shortened flag, and unseen ones": script(
+        f"{PARSER}parser.add_argument('--n', type=int, required=True)\nparser.parse_args()",
+        "--l -1 $MORE",
+    ),
+    "an unknown number": script(
+        f"{PARSER}parser.add_argument('--n', type=int)\nparser.parse_args()", "--n $N"
+    ),
+    "the rank from a sourced file": {
+        "job.sh": PLAIN_SRUN.format("source /site/ranks.sh"),
+        "train.py": READS_RANK.format(""),
+    },
+    "the rank from a module": {
+        "job.sh": PLAIN_SRUN.format(""),
+        "train.py": READS_RANK.format("import ranks"),
+        "ranks.py": "import os\nos.environ['RANK'] = os.environ['SLURM_PROCID']",
+    },
+    "the rank from a platform": {"run.sh": "python train.py # torchrun", "train.py": READS_RANK},
+    "a script that looks first": {
+        "job.sh": PLAIN_SRUN.format(""),
+        "train.py": READS_RANK.format("if 'RANK' not in os.environ: exit()"),
+    },
+    "a variable of Slurm's that is tested": {
+        "job.sh": sbatch(
+            "-N1", f'[ -n "$SLURM_CPUS_PER_TASK" ] && srun -c $SLURM_CPUS_PER_TASK {LAUNCH}'
+        )
+    },
+    "the default hostfile": {"run.sh": "deepspeed --num_nodes 2 train.py"},
+    "a gpu chosen by a module": script(ON_FIRST_GPU, boot="torch.cuda.set_device(local)"),
+    "a gpu chosen by a package": script(ON_FIRST_GPU),
+}
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_nothing_is_found(name):
+    assert found(HEALTHY[name]) == []
+
+
+def test_a_module_that_was_read_excuses_nothing():
+    files = script(ON_FIRST_GPU, boot="def up(): pass")
+    assert found(files) == [("duplicate-gpu", "error")]
+
+
+def test_a_script_that_is_nowhere_may_be_another_projects():
+    assert found({"run.sh": LAUNCH, "other.py": ""}) == [("script-not-found", "warning")]
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_on"), [("", False), ("--spread false", False), ("--spread --tags a b", True)]
+)
+def test_a_switch_of_a_dataclass_decides_a_branch(flags, is_on):
+    before = """
+        from transformers import HfArgumentParser
+        class Options:
+            spread: bool = field(default=False)
+        [options] = HfArgumentParser(Options).parse_args_into_dataclasses()
+        if options.spread:
+            model = AutoModel.from_pretrained("m", device_map="auto")
+    """
+    expected = [("device-map-with-distributed", "error")] * is_on
+    assert found(script(trainer_script(before=text(before)), flags)) == expected
+
+
+@pytest.mark.parametrize(
+    ("call", "waits"),
+    [
+        ("weight.full_tensor()", True),
+        ("DDP(other)", True),
+        ("DDP(other, process_group=first)", False),
+        ("torch.distributed.device_mesh.init_device_mesh('cuda', (2,))", True),
+        ("module.log('a', 1, sync_dist=True)", True),
+        ("module.log('a', 1, sync_dist=True, rank_zero_only=True)", False),
+        ("module.log('a', 1)", False),
+        ("import torchmetrics; torchmetrics.Accuracy().compute()", True),
+        ("import torchmetrics; torchmetrics.Accuracy(sync_on_compute=False).compute()", False),
+    ],
+)
+def test_a_collective_inside_a_library_call(call, waits):
+    assert found(script(ddp_script(call))) == []
+    expected = [("collective-mismatch", "error")] * waits
+    assert found(script(ddp_script(f"if rank == 0:\n    {call}"))) == expected
+
+
+def test_a_synced_log_in_one_hook_is_not_matched_by_another_hook():
+    code = """
+        import lightning as L
+        class Model(L.LightningModule):
+            def training_step(self, batch):
+                self.log("loss", 1, sync_dist=True)
+            def on_validation_epoch_end(self):
+                if self.trainer.is_global_zero:
+                    self.log("score", 1, sync_dist=True)
+    """
+    assert found({"model.py": text(code, "L.Trainer()")}) == [("collective-mismatch", "warning")]
+
+
+@pytest.mark.parametrize(
+    ("code", "differs"),
+    [
+        ("dist.new_group(dist.get_process_group_ranks(mesh.get_group('tp')))", True),
+        ("dist.new_group([rank // 8 * 8 + each for each in range(8)])", True),
+        ("dist.new_group(groups[rank % 2])", True),
+        ("dist.new_group([rank, rank + 1], use_local_synchronization=True)", False),
+        ("dist.new_group([rank])", False),
+        ("dist.new_group([rank for rank in range(8)])", False),
+        ("dist.new_group(dist.get_process_group_ranks(dist.group.WORLD))", False),
+    ],
+)
+def test_a_group_whose_members_depend_on_the_caller(code, differs):
+    files = script(ddp_script(code).replace(", timeout=timedelta(seconds=60)", ""))
+    assert found(files) == [("collective-mismatch", "warning")] * differs

@@ -1,0 +1,95 @@
+"""A launch is found behind what lint does not know, and one that is not read has not passed."""
+
+import pytest
+
+from firstfault.launch.commands.reader import read_launch
+from tests.launch.samples import C10D, lint_files, sbatch, serious
+
+STANDALONE = "--standalone --nnodes 2 t.py"
+OPTIONAL = 'MORE=""; if [ -d /site ]; then MORE="--mpi=pmix --label"; fi'
+
+
+def lint_job(*lines):
+    return lint_files({"job.sh": sbatch("-N2", *lines)}, paths=["."])
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "srun $FLAGS torchrun",
+        "srun $ENV/bin/torchrun",
+        "srun ${IMAGE:+--container-image=$IMAGE} torchrun",
+        "srun in_image --quiet base.sif torchrun",
+        "srun $PREFIX python -u -m torch.distributed.run",
+        "srun ./not_here.sh torchrun",
+        "with_proxy srun torchrun",
+        "srun ${TORCHRUN:-torchrun}",
+        "srun $(which torchrun)",
+        "srun $PYTHON -u -m torch.distributed.run",
+        "srun in_image bash -c 'torchrun --standalone --nnodes 2 t.py' #",
+    ],
+)
+def test_the_launcher_is_found(start):
+    assert serious(lint_job(f"{start} {STANDALONE}")) == [("master-address-wrong", "error")]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"echo torchrun {STANDALONE}",
+        f"log_info torchrun {STANDALONE}",
+        f"bench --launcher torchrun {STANDALONE}",
+        "uv pip install deepspeed -e tools/setup.py",
+    ],
+)
+def test_a_mention_is_no_launch(line):
+    report = lint_job(line, f"srun {C10D} t.py")
+    assert (report.findings, report.passed) == ((), ("job.sh",))
+
+
+def test_optional_flags_hide_the_step_only_if_they_may_change_its_size():
+    launch = f"srun $MORE {C10D.replace('2', '3')} t.py"
+    assert serious(lint_job(OPTIONAL, launch)) == [("node-count-differs", "error")]
+    assert serious(lint_job(OPTIONAL.replace("--label", "--nodes=3"), launch)) == []
+
+
+def test_an_unknown_wrapper_may_be_what_reaches_the_other_nodes():
+    assert serious(lint_job(f"on_all_nodes {C10D} t.py")) == []
+
+
+@pytest.mark.parametrize(
+    ("line", "why"),
+    [
+        ("srun $COMMAND", "its command is known only when the job runs"),
+        ('eval "$COMMAND"', "its command is known only when the job runs"),
+        ('srun bash -c "$COMMAND"', "its command is known only when the job runs"),
+        ("$LAUNCHER t.py", "its command is known only when the job runs"),
+        ("srun ./trainer", "lint does not know what trainer starts"),
+        ("tune run full_finetune", "lint does not know what tune starts"),
+        ('tmux new -d "torchrun --nnodes 2 t.py"', "lint does not know what tmux starts"),
+        ("srun bash /site/task.sh", "the script that it starts was not read"),
+        (
+            "srun torchrun $FLAGS t.py",
+            "some arguments of torchrun are known only when the job runs",
+        ),
+        (f"srun boxed {C10D} t.py", "lint does not know what boxed does to the launch"),
+        (f"python send.py -- {C10D} t.py", "lint does not know what the script does to the launch"),
+    ],
+)
+def test_what_was_not_read_is_skipped_with_the_reason(line, why):
+    report = lint_job("python prepare.py", line)
+    assert report.passed == ()
+    assert ("job.sh:4", why) in report.skipped
+
+
+def test_a_script_without_a_launch_has_not_passed():
+    report = lint_job("make all")
+    assert (report.passed, report.skipped) == ((), (("job.sh", "no launch command found in it"),))
+
+
+def test_setting_up_the_shell_hides_nothing():
+    assert lint_job('eval "$(conda shell.bash hook)"', f"srun {C10D} t.py").passed == ("job.sh",)
+
+
+def test_check_and_run_do_not_guess_what_an_unknown_program_starts():
+    assert read_launch(["bash", "-c", "boxed torchrun t.py"], {}).launcher == "other"
