@@ -87,6 +87,11 @@ _MOST_WARNINGS = 5
     metavar="N",
     help="Start again up to N times, where the cause allows it.",
 )
+@click.option(
+    "--inspect",
+    is_flag=True,
+    help="Also look at tensors: the first NaN, and DDP replicas that drift apart.",
+)
 @click.option("--check", is_flag=True, help="Test the nodes first, and start only if they pass.")
 @causes_option
 def command(
@@ -102,6 +107,7 @@ def command(
     exit_by_action: bool,
     group: str | None,
     restarts: int,
+    inspect: bool,
     check: bool,
     causes: tuple[Path, ...],
 ) -> int:
@@ -143,6 +149,7 @@ def command(
         exit_by_action=exit_by_action,
         group=_group_id(group) if group else None,
         restarts=restarts,
+        inspect=inspect,
         causes=tuple(map(str, causes)),
         **look(None, sys.stderr or sys.stdout),
     )

@@ -111,6 +111,8 @@ class Probe:
         if not state["role"]:
             return
         self._facts.add_to(state)
+        if _inspection and state["role"] == "rank":
+            state["inspection"] = _inspection.describe()
         if self.connection is None:
             self.connection = MonitorConnection(self.archive, self.launch["token"])
         urgent = last or ("error" in state and not self.error_sent)
@@ -165,16 +167,21 @@ class Probe:
 
 
 _probe: Probe | None = None
+_inspection: Any = None  # under `run --inspect`
 
 
 def start(archive: str) -> None:
     """Create this process's probe, with its handlers for exit and fork."""
-    global _probe
+    global _probe, _inspection
     with open(f"{archive.rpartition('/')[0]}/launch.json", "rb") as file:
         launch = json.load(file)
     _probe = Probe(archive, launch, _main_thread(), inherited=environment.is_inherited())
     atexit.register(_finish)
     os.register_at_fork(after_in_child=_after_fork)
+    if launch.get("inspect"):
+        from .inspect import Installer
+
+        _inspection = Installer()
     _probe.start()
 
 

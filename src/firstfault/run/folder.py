@@ -202,6 +202,7 @@ def _launch(job: JobName, options: RunOptions) -> dict[str, object]:
         "stall": options.stall,
         "kill_after": options.kill_after,
         "kill_idle": options.kill_idle,
+        "inspect": options.inspect,
         "container": job.container,
         "py_spy": py_spy.find(),
     }

@@ -22,6 +22,7 @@ class RunOptions(NamedTuple):
     exit_by_action: bool = False
     group: int | None = None  # the id of the group that may read the run folder
     restarts: int = 0
+    inspect: bool = False
     causes: tuple[str, ...] = ()
     width: int = 100
     colour: bool = False

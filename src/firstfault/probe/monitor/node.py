@@ -123,7 +123,7 @@ class MonitoredNode:
     def document(self) -> dict[str, Any]:
         """The content of the node's file. Stacks and counters that ranks share stand in it once."""
         tables: dict[str, dict[str, tuple[int, Any]]] = {
-            name: {} for name in ("stacks", "counters", "traces")
+            name: {} for name in ("stacks", "counters", "traces", "replicas")
         }
         frames: dict[tuple[str, int, str], int] = {}
 
@@ -137,6 +137,8 @@ class MonitoredNode:
             activity["stack"] = index("stacks", activity["stack"])
             activity["counters"] = [index("counters", row) for row in activity["counters"]]
             activity["traces"] = index("traces", activity["traces"])
+            if "replicas" in (inspection := document.get("inspection", {})):
+                inspection["replicas"] = index("replicas", inspection["replicas"])
             return document
 
         def trends(process: MonitoredProcess) -> dict[str, Any]:
@@ -232,6 +234,7 @@ class NodeFile:
                 each.timers.since_progress >= self.stall / 2 and each.stale,
                 each.timers.since_progress >= self.stall / 2 and bool(each.reported.get("traces")),
                 (each.reported.get("joined"), each.reported.get("blind_spot")),
+                (each.reported.get("inspection") or {}).get("bad_losses", 0) > 1,
             )
             for each in node.members
             if each.role != "worker"

@@ -421,6 +421,7 @@ class MonitoredProcess:
             "pid": self.pid,
             **{key: reported.get(key) for key in ("rank", "local_rank", "world_size", "error")},
             "proved": self.proved,
+            **({"inspection": {**reported["inspection"]}} if reported.get("inspection") else {}),
             "gpu": self.gpu and self.gpu.number,
             "throttled": self.gpu and self.gpu.throttling,
             "progressed": round(self._progressed_at, 2),

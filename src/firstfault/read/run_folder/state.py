@@ -126,6 +126,7 @@ class ProcessState(Struct):
     progressed: Seconds = 0.0  # when it last made progress
     rhythm: Rhythm | None = None
     memory: Memory | None = None
+    inspection: Any = None  # see inspection.py
 
     @property
     def active(self) -> bool:
@@ -202,6 +203,7 @@ class NodeState(Struct):
     nvml: str | None = None  # "absent", "refused" or "hung"
     frames: Stack = ()  # those that the ranks' `rhythm` points to
     memory: NodeMemory | None = None
+    replicas: Sequence[Any] = ()  # the fingerprints that its ranks' inspections point to
     gpu_events: tuple[GpuEvent, ...] = ()
     port_events: tuple[PortEvent, ...] = field(default=(), name="rdma_events")
 

@@ -12,6 +12,7 @@ from firstfault.model.observations import Observations
 from firstfault.model.trends import RankHistory, RankTrend, Trends
 from firstfault.probe.system.files import HISTORY
 from firstfault.read.run_folder.attempt import AttemptState
+from firstfault.read.run_folder.inspection import inspected
 from firstfault.read.run_folder.state import Seconds
 
 
@@ -35,9 +36,9 @@ def trends(state: AttemptState) -> Observations:
     # The tasks of a sweep are separate jobs, whose speeds say nothing of one another.
     if state.is_sweep:
         ranks = [each._replace(rhythm=None) for each in ranks]
-    return Observations(
-        trends=Trends(sorted(ranks, key=lambda e: e.rank), state.printed, has_ended)
-    )
+    found = inspected(state)
+    found.trends = Trends(sorted(ranks, key=lambda e: e.rank), state.printed, has_ended)
+    return found
 
 
 class _StoredRank(Struct):

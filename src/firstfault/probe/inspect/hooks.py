@@ -1,0 +1,295 @@
+"""Hook into torch, at the moments when it is safe to look, and give the findings to the probe."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import time
+from _thread import get_ident
+from functools import wraps
+from types import FrameType, TracebackType
+from typing import Any, Callable
+
+from ..steps import StepCounter
+from .budget import EVERYTHING, NO_MODULES, TimeBudget
+from .origin import OriginFinder, Place
+from .passes import ModuleIndex, Pass, users_line
+from .readings import Reader
+from .replicas import Replica
+
+_MOST_CHECKS = 20_000  # in a pass that never comes to a backward pass
+_MOST_MODELS = 8
+_CALLING_TIME = 3e-6  # seconds that torch takes to call a hook
+_LONGEST_LAUNCH = 1e-4  # any longer is a wait for room in the GPU's queue, which costs nothing
+_LAST_WAIT = 0.1
+
+
+class Inspector:
+    """The hooks of one process, and what they have found."""
+
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        self._release = tuple(int(part) for part in torch.__version__.split(".")[:2])
+        self._is_on = True
+        self._limits: dict[str, str] = {}  # what could not be inspected, by name, with a detail
+        self._reader, self._modules, self._finder = Reader(torch), ModuleIndex(), OriginFinder()
+        self._budget = TimeBudget(time.perf_counter())
+        self._pass = Pass(self._reader, self._guarded)
+        self._replicas: list[Replica] = []
+        self._outside_ddp: dict[int, Place] = {}  # the outermost modules so called in this pass
+        self._has_run_ddp = False
+        self._thread: int | None = None  # the one that trains
+        self._steps = StepCounter()
+        self._passes = self._passes_at_step = self._passes_a_step = 0
+        self._module_hooks: list[Any] = []
+
+    def install(self) -> None:
+        """Register the hooks. They are global, so that no module holds one when it is copied."""
+        torch, make_grads = self._torch, self._torch.autograd._make_grads
+        start_backward = self._guarded(self._start_backward)
+
+        # Torch calls this just before each backward pass. A wrapper of `backward` itself would
+        # stand in the job's stacks and tracebacks.
+        @wraps(make_grads)
+        def watched(outputs: Any, *arguments: Any, **options: Any) -> Any:
+            gradients = make_grads(outputs, *arguments, **options)
+            start_backward(outputs)
+            return gradients
+
+        _hide_from_compiler(torch, watched, start_backward)
+        optimizers = sys.modules["torch.optim.optimizer"]
+        optimizers.register_optimizer_step_post_hook(self._guarded(self._after_update))
+        torch.nn.modules.module.register_module_module_registration_hook(self._guarded(self._wrap))
+        torch.autograd._make_grads = watched
+        self._hook_modules(True)
+        atexit.register(self._guarded(self.finish))  # it runs before the probe's last report
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def describe(self) -> dict[str, Any]:
+        """The `inspection` field of the probe's state. The probe's own thread calls this."""
+        finder, origin = self._finder, self._finder.origin
+        # An optimizer does not count the steps that a scaler skips.
+        counts_passes = not self._steps.count or (
+            self._passes_a_step == 1 and self._passes < 2 * self._steps.count
+        )
+        return {
+            "passes": finder.passes,
+            "bad_losses": finder.bad_losses,
+            "bad_weights": finder.has_bad_weights,
+            "origin": origin
+            and {
+                **origin.check.site._asdict(),
+                "number": origin.number,
+                "order": origin.check.order,
+                "step": origin.number if counts_passes else origin.updates,
+            },
+            "replicas": [each.describe() for each in self._replicas],
+            "bypasses": [each.bypass for each in self._replicas],
+            "limits": {**self._limits, **{each.limit: "" for each in self._replicas if each.limit}},
+        }
+
+    def _guarded(self, function: Callable[..., None]) -> Callable[..., None]:
+        """The function as a hook that returns nothing, is not compiled, and cannot fail."""
+        torch = self._torch
+        owner = "compiler" if self._release >= (2, 3) else "_utils"  # it may not be imported yet
+        set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
+
+        def hook(*arguments: Any) -> None:
+            if not hasattr(torch, owner) or getattr(torch, owner).is_compiling() or not self._is_on:
+                return
+            compiler, start = set_compiler(None), time.perf_counter()
+            try:
+                function(*arguments)
+            except Exception as error:
+                if _is_from_signal_handler(error.__traceback__):
+                    raise
+                self._turn_off(error)
+            finally:
+                spent = time.perf_counter() - start
+                is_launch = self._reader.gpu_bytes and spent > _LONGEST_LAUNCH
+                self._budget.spent += _CALLING_TIME + (_LONGEST_LAUNCH if is_launch else spent)
+                set_compiler(compiler)
+
+        return hook
+
+    def _turn_off(self, error: Exception) -> None:
+        self._is_on = False
+        self._limits["error"] = type(error).__name__
+        self._hook_modules(False)
+
+    def _after_fork(self) -> None:
+        """Stay off in the child of a process that has used the hooks, such as a loader's worker."""
+        if self._passes or self._pass.checks:
+            self._is_on = False
+
+    def _hook_modules(self, wanted: bool) -> None:
+        hooks = self._torch.nn.modules.module
+        if wanted and not self._module_hooks:
+            self._module_hooks = [
+                hooks.register_module_forward_pre_hook(self._guarded(self._enter)),
+                hooks.register_module_forward_hook(self._guarded(self._leave)),
+            ]
+        while self._module_hooks and not wanted:
+            self._module_hooks.pop().remove()
+
+    def _may_look(self) -> bool:
+        """Whether an operation of ours would simply run, and not be recorded or transformed.
+
+        During a backward pass, a module runs only for a checkpoint, which was seen before.
+        """
+        torch, native = self._torch, self._torch._C
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            self._limits["captured"] = ""
+            return False
+        return not (
+            native._current_graph_task_id() != -1
+            or native._len_torch_dispatch_stack()
+            or native._get_tracing_state()
+            or native._functorch.peek_interpreter_stack()
+        )
+
+    def _is_training(self) -> bool:
+        return bool(self._torch.is_grad_enabled()) and self._thread in (None, get_ident())
+
+    def _wrap(self, parent: Any, name: str, child: Any) -> None:
+        """Notice that DDP or torch.compile wraps a model."""
+        if name == "_orig_mod":  # it would warn of the hooks, and compile again if they change
+            self._limits["compiled"] = ""
+            self._hook_modules(False)
+        elif name == "module" and isinstance(
+            parent, self._torch.nn.parallel.DistributedDataParallel
+        ):
+            alive = [each for each in self._replicas if each.model() not in (None, parent)]
+            self._replicas = [*alive, Replica(parent)][-_MOST_MODELS:]
+
+    def _enter(self, module: Any, arguments: Any) -> None:
+        if not self._is_training():
+            return
+        known, depth = self._modules.of(module), self._budget.depth
+        is_first = self._pass.has_loss or not self._pass.checks
+        if (known.depth > depth and not is_first) or not self._may_look():
+            self._pass.calls += 1
+            return
+        if known.is_transform and not self._tracks_gradient(arguments):
+            return
+        if self._pass.has_loss or len(self._pass.checks) > _MOST_CHECKS:
+            self._end_pass()
+        self._pass.calls += 1
+        is_outermost = known.is_root or is_first
+        if is_outermost:
+            # A global hook is not given the keyword arguments, so they come from torch's frame.
+            arguments = (*arguments, *sys._getframe(2).f_locals.get("kwargs", {}).values())
+        if is_outermost or known.depth == 0:
+            self._note_use_of_ddp(module)
+        self._pass.enter(known, arguments, is_outermost)
+        if depth == EVERYTHING:
+            self._pass.watch_gradients(known, module)
+
+    def _leave(self, module: Any, arguments: Any, output: Any) -> None:
+        if not self._is_training():
+            return
+        known = self._modules.of(module)
+        if known.is_transform and not self._tracks_gradient(output):
+            return
+        self._pass.calls += 1
+        if known.depth <= self._budget.depth and self._may_look():
+            self._pass.leave(known, output)
+
+    def _tracks_gradient(self, value: Any) -> bool:
+        return any(each.requires_grad for each in self._reader.tensors_in(value))
+
+    def _note_use_of_ddp(self, module: Any) -> None:
+        if self._torch.nn.parallel.DistributedDataParallel._active_ddp_module is not None:
+            self._has_run_ddp = True
+        elif self._replicas:
+            self._outside_ddp[id(module)] = users_line()
+
+    def _start_backward(self, losses: Any) -> None:
+        # `torch.autograd.grad` comes this way too, and leaves the weights' gradients alone.
+        if sys._getframe(3).f_code.co_name != "backward" or not self._may_look():
+            return
+        if self._pass.has_loss:
+            self._end_pass()
+        self._thread = get_ident()
+        if not self._pass.checks and self._module_hooks:
+            self._limits["compiled"] = ""
+        self._pass.start_backward(losses)
+        for replica in self._replicas:
+            replica.start_backward(self._reader)
+            model = replica.model()
+            if self._outside_ddp and not self._has_run_ddp and model is not None:
+                places = (self._outside_ddp.get(id(each)) for each in model.module.modules())
+                replica.bypass = next(filter(None, places), replica.bypass)
+
+    def _after_update(self, optimizer: Any, arguments: Any, options: Any) -> None:
+        if not self._may_look():
+            return
+        # A non-finite gradient flows back to the first layer, so one weight is a fair sample.
+        groups = optimizer.param_groups
+        weights = [each for group in groups for each in group["params"] if each.grad is not None]
+        self._pass.check_weights(weights if self._budget.depth == EVERYTHING else weights[:1])
+        self._end_pass()
+        for replica in self._replicas:
+            replica.note_update(optimizer)
+        count = self._steps.count
+        self._steps.note(optimizer)
+        if self._steps.count != count:
+            self._passes_a_step = self._passes - self._passes_at_step
+            self._passes_at_step = self._passes
+
+    def _end_pass(self) -> None:
+        """Send the pass's readings to be judged, and choose how deep to look in the next."""
+        done, updates, budget = self._pass, self._steps.count, self._budget
+        self._pass = Pass(self._reader, self._guarded)
+        self._outside_ddp, self._has_run_ddp = {}, False
+        checks, readings = done.close()
+        # The step of a second optimizer belongs to the pass before it.
+        number = self._passes - (not done.has_loss and not done.calls)
+        self._passes += done.has_loss
+        self._reader.fetch(readings, lambda got: self._finder.take(checks, got, number, updates))
+        budget.settle(time.perf_counter(), self._reader.gpu_bytes, self._modules.deepest)
+        self._reader.gpu_bytes = 0
+        if budget.depth < self._modules.deepest:
+            self._limits["budget"] = ""
+        if budget.depth == NO_MODULES or not (_has_compiled() or "compiled" in self._limits):
+            self._hook_modules(budget.depth != NO_MODULES)
+
+    def finish(self) -> None:
+        """Judge the last passes, unless the GPU is busy or stuck."""
+        cuda, readings = self._torch.cuda, self._pass.readings
+        devices = {each.device for each in readings if type(each) is not float}
+        if all(cuda.current_stream(each).query() for each in devices):
+            self._end_pass()
+            deadline = time.monotonic() + _LAST_WAIT
+            while self._reader.is_waiting and time.monotonic() < deadline:
+                self._reader.poll()
+
+
+def _has_compiled() -> bool:
+    """Whether torch.compile has made code, which it would make anew if hooks came and went."""
+    utilities = sys.modules.get("torch._dynamo.utils")
+    return bool(getattr(utilities, "counters", {}).get("stats"))
+
+
+def _hide_from_compiler(torch: Any, *functions: Any) -> None:
+    """Keep torch.compile from compiling these functions' own frames, where it runs eager code."""
+    frames = torch._C._dynamo.eval_frame
+    for code in (each.__code__ for each in functions):
+        if hasattr(frames, "skip_code"):  # before 2.7
+            frames.skip_code(code)
+        else:
+            actions = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+            frames.set_code_exec_strategy(code, frames._FrameExecStrategy(*actions))
+
+
+def _is_from_signal_handler(link: TracebackType | None) -> bool:
+    """Whether the job's own handler raised it. Python calls one with the frame that it stopped."""
+    while link is not None:
+        frame = link.tb_frame
+        values = (each if type(each) is tuple else (each,) for each in frame.f_locals.values())
+        frames = (item for each in values for item in each if type(item) is FrameType)
+        if any(each is frame.f_back for each in frames) and frame.f_code is not users_line.__code__:
+            return True
+        link = link.tb_next
+    return False
