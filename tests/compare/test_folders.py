@@ -70,6 +70,28 @@ def test_what_a_run_did_not_live_to_do_is_no_change(tmp_path):
     assert statements(folder(tmp_path / "bad", failed=True, **early), folder(tmp_path / "g")) == []
 
 
+@pytest.mark.parametrize(
+    ("usual", "best", "expected"),
+    [
+        (3.0, 2.9, ["a step takes 3 s (was 2 s), 1.5 times as long"]),
+        (3.0, 1.9, []),  # it began at the old speed, which is an anomaly and no change
+        (2.2, 2.1, []),
+    ],
+)
+def test_a_slower_step_is_found_from_what_run_measured(tmp_path, usual, best, expected):
+    def timed(root, usual, best):
+        steps = {"steps": 50, "stretches": 50, "seconds": 50 * usual}
+        rhythm = {"counts_steps": True, "steps": 60, "time": 4, "step": usual, "best": best}
+        for path in root.glob("*/nodes/*"):
+            node = json.loads(path.read_text())
+            node["ranks"][0]["rhythm"] = {**rhythm, "recent": {"usual": steps, "long": {}}}
+            path.write_text(json.dumps(node))
+        return root
+
+    bad = timed(folder(tmp_path / "bad", failed=True), usual, best)
+    assert statements(bad, timed(folder(tmp_path / "good"), 2.0, 1.9)) == expected
+
+
 def test_another_script_is_another_job(tmp_path):
     bad = folder(tmp_path / "bad", failed=True, script="serve.py", driver="1.0")
     diagnosis = firstfault.explain(bad, against=folder(tmp_path / "good"))

@@ -19,11 +19,11 @@ from firstfault.compare.settings import settings_in
         ("seed=1837462910 master_port=29511 run_name=calm-river output_dir=out/a", {}),
         ("Note: this may take a while", {}),
         ("val_loss=0.5, bleu=31.27, warmup=3.2s", {}),
-        ("api_key=abc, password=hunter2, hf_token=x, eos_token_id=2", {}),
+        ("api_key=abc, password=hunter2, hf_token=x, eos_token_id=2, cookie=Zq8wLmN3pRt7vXy2Bc5dKe", {}),
     ],
 )  # fmt: skip
 def test_settings_in_a_line(line, expected):
-    assert dict(settings_in(line)) == expected
+    assert {name: value for name, value, _ in settings_in(line)} == expected
 
 
 @pytest.mark.parametrize(
@@ -50,4 +50,7 @@ def test_any_line_gives_only_pieces_of_itself():
     pieces = [*string.punctuation, *"  == ::", "lr", "batch size", "3e-4", "12", "--x", "....", "é"]
     for _ in range(3000):
         line = "".join(rng.choices(pieces, k=rng.randint(0, 20)))
-        assert all(name in line and value in line for name, value in settings_in(line))
+        assert all(
+            name in text and value in text and text in line
+            for name, value, text in settings_in(line)
+        )

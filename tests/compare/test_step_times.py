@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from firstfault.compare.step_times import StepTimes, slowdown
+from firstfault.compare.step_times import StepTimes, printed_slowdown
 from firstfault.read.log.prefixes import messages
 
 
@@ -33,5 +33,7 @@ def test_noise_and_warm_up_are_no_slowdown_and_half_as_long_again_is():
 
     for _ in range(200):
         good = series(200, 1)
-        assert slowdown(series(rng.randint(1, 200), 1), [good]) is None
-        assert slowdown(series(rng.randint(40, 200), 1.5), [good]) == pytest.approx((1, 1.5), 0.08)
+        assert printed_slowdown(series(rng.randint(1, 200), 1), [good]) is None
+        assert printed_slowdown(series(rng.randint(40, 200), 1.5), [good]) == pytest.approx(
+            (1, 1.5), 0.08
+        )

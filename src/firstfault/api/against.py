@@ -18,6 +18,7 @@ from firstfault.compare.earlier import earlier_good_run, last_good_attempt
 from firstfault.compare.printed import add_printed, add_version, message_key
 from firstfault.compare.profile import RunProfile
 from firstfault.compare.recorded import add_records, package_key
+from firstfault.compare.step_times import measured_pace
 from firstfault.model.cause import Signs
 from firstfault.model.errors import InputError
 from firstfault.model.events import Event, Raised
@@ -119,9 +120,11 @@ class Comparer:
         """
         old = {message_key(event) for run in goods for event in run.events()}
 
+        logged = {event for log in bad.found.logs if log.end.offset for event in log.events}
+
         def is_old(event: Event) -> bool:
-            may_go = event.line is not None and not (event.is_death or event.begins_teardown)
-            return may_go and hasattr(event, "entry") and message_key(event) in old
+            may_go = event in logged and not (event.is_death or event.begins_teardown)
+            return may_go and message_key(event) in old
 
         blamed, cause = bad.quoted_event(), bad.diagnosis.cause
         if not (blamed and cause and is_old(blamed)):
@@ -152,6 +155,7 @@ class Comparer:
         profile.of("printed").add("launch", "the world size", job.world_size)
         if state:
             add_records(profile, records_of(state), self._pip_name)
+            profile.pace = measured_pace(run.found.observations.trends.ranks)
             if state.has_all_ranks:
                 nodes = {each.node for each in state.ranks}
                 profile.of("started").add("launch", "the number of nodes", len(nodes))

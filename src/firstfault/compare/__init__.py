@@ -63,7 +63,11 @@ def _compared(bad: RunProfile, goods: Sequence[RunProfile]) -> tuple[str, ...]:
 
     def kinds(run: RunProfile) -> set[str]:
         found: set[str] = {key.kind for each in run.facts.values() for key in each.values}
-        more = {"host": run.hosts, "step-time": run.step_seconds, "warning": run.wordings}
+        more = {
+            "host": run.hosts,
+            "step-time": run.step_seconds or run.pace,
+            "warning": run.wordings,
+        }
         return found | {kind for kind, known in more.items() if known}
 
     return tuple(sorted(kinds(bad) & {kind for run in goods for kind in kinds(run)}))

@@ -9,12 +9,13 @@ from typing import get_args
 from firstfault.compare.printed import NOT_SHOWN
 from firstfault.compare.profile import Facts, Key, Origin, RunProfile, steady
 from firstfault.compare.recorded import UNSET
-from firstfault.compare.step_times import slowdown
+from firstfault.compare.step_times import measured_slowdown, printed_slowdown
 from firstfault.model.report import Change
 from firstfault.model.words import name_hosts
 
 _ORIGINS: tuple[Origin, ...] = get_args(Origin)
 _MOST_WARNINGS, _MOST_HOSTS, _LONGEST_VALUE, _LONGEST_WARNING = 10, 64, 80, 160
+_MOST_VALUES = 8
 _SUBJECTS = {"nccl": "NCCL", "python": "Python", "cuda": "CUDA", "commit": "the git commit"}
 _Values = dict[str, set[str]]
 
@@ -38,8 +39,9 @@ def _change(
     facts, now, before = _like_for_like(key, bad, goods)
     if not (now and before):
         return None
-    # A name with many values is a measurement, or belongs to several parts of a configuration.
-    if key.kind == "setting" and any(len(each) > 1 for each in (now, *before)):
+    # A name with many values is a measurement, or belongs to a host or to one part of a model.
+    most = 1 if key.kind == "setting" else _MOST_VALUES
+    if any(len(each) > most for each in (now, *before)):
         return None
 
     def is_among(value: str, others: _Values) -> bool:
@@ -132,11 +134,20 @@ def _without_repeats(changes: list[Change]) -> Iterator[Change]:
 
 
 def _slower_step(bad: RunProfile, goods: Sequence[RunProfile]) -> Iterator[Change]:
-    if found := slowdown(bad.step_seconds, [run.step_seconds for run in goods]):
+    """A slower step, by what `run` measured of both sides, or else by what they printed."""
+    subject, found = "a step", printed_slowdown(bad.step_seconds, [e.step_seconds for e in goods])
+    for unit, pace in bad.pace.items():
+        if before := [run.pace[unit] for run in goods if unit in run.pace]:
+            if unit == "steps":
+                subject, found = "a step", measured_slowdown(pace, before)
+                break
+            if not found:
+                subject, found = "the work between two collectives", measured_slowdown(pace, before)
+    if found:
         was, now = (
             f"{seconds:.3g} s" if seconds < 100 else f"{seconds:.0f} s" for seconds in found
         )
-        statement = f"a step takes {now} (was {was}), {found[1] / found[0]:.1f} times as long"
+        statement = f"{subject} takes {now} (was {was}), {found[1] / found[0]:.1f} times as long"
         yield Change("step-time", "step time", was, now, statement)
 
 

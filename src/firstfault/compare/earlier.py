@@ -10,8 +10,7 @@ from firstfault.probe.system.files import LAUNCH, PROVENANCE, names_in, read_jso
 from firstfault.read.run_folder import layout
 from firstfault.read.run_folder.provenance import read_record
 
-_MOST_LOOKED_AT = 100
-_MOST_RECORDS = 16
+_MOST_LISTED, _MOST_LOOKED_AT, _MOST_RECORDS = 2000, 100, 16
 _NO_SCRIPT = {"", "-", "-c", "-m"}
 
 
@@ -32,7 +31,7 @@ def earlier_good_run(attempt: Path) -> tuple[Path, int] | None:
     own = layout.attempt_numbers([attempt.name])[0]
     earlier = [(root, each) for each in layout.attempt_numbers(names_in(root)) if each < own]
     if root.absolute().parent.name == layout.DEFAULT_PARENT.name:
-        earlier[:0] = _beside(root, _started(attempt))
+        earlier[:0] = _beside(root if root.name else root.absolute(), _changed(attempt / LAUNCH))
     for folder, number in reversed(earlier[-_MOST_LOOKED_AT:]):
         other = layout.attempt_folder(folder, number)
         if _ended_well(other) and scripts & _scripts(other):
@@ -42,15 +41,11 @@ def earlier_good_run(attempt: Path) -> tuple[Path, int] | None:
 
 def _beside(root: Path, before: float) -> Iterator[tuple[Path, int]]:
     """The attempts of the newest folders beside `root` that ended before a time, oldest first."""
-    parent = root.parent if root.name else root.absolute().parent
-    folders = (parent / name for name in names_in(parent) if name != root.absolute().name)
+    folders = (root.parent / name for name in names_in(root.parent)[-_MOST_LISTED:])
     ended = sorted((_changed(each / layout.DIAGNOSIS), each) for each in folders)
-    for _, folder in [each for each in ended if 0 < each[0] <= before][-_MOST_LOOKED_AT:]:
+    earlier = [each for time, each in ended if 0 < time <= before and each != root]
+    for folder in earlier[-_MOST_LOOKED_AT:]:
         yield from ((folder, number) for number in layout.attempt_numbers(names_in(folder)))
-
-
-def _started(attempt: Path) -> float:
-    return _changed(attempt / LAUNCH)
 
 
 def _changed(path: Path) -> float:

@@ -168,10 +168,11 @@ def _add_own_lines(profile: RunProfile, own: Sequence[_Message]) -> None:
         if is_step:
             at_work.add(file)
         else:
-            for name, value in settings_in(text, is_at_work=file in at_work):
+            for name, value, written in settings_in(text, is_at_work=file in at_work):
                 # Buffered output lands after the error, but so does what the error says.
                 if message.is_before_failure or ("setting", name) not in facts.values:
-                    _add(facts, "setting", name, value, message)
+                    quote = message.quote._replace(text=written[:QUOTE_LIMIT])
+                    _add(facts, "setting", name, value, message._replace(quote=quote))
     profile.step_seconds.update(steps.series)
 
 

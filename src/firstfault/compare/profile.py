@@ -29,6 +29,13 @@ class Key(NamedTuple):
     name: str
 
 
+class Pace(NamedTuple):
+    """The seconds of a usual step, and of one in the run's best stretch."""
+
+    usual: float
+    best: float
+
+
 @dataclass
 class Facts:
     """The facts from one origin: for each key, its values and the hosts that have each."""
@@ -57,7 +64,8 @@ class RunProfile:
     facts: dict[Origin, Facts] = field(default_factory=dict)
     hosts: frozenset[str] = frozenset()
     packages: set[str] = field(default_factory=set)  # those that it is known to use, by pip's names
-    step_seconds: dict[str, list[float]] = field(default_factory=dict)  # by what measured them
+    step_seconds: dict[str, list[float]] = field(default_factory=dict)  # by the line's wording
+    pace: dict[str, Pace] = field(default_factory=dict)  # by what `run` counted as a step
     warnings: dict[str, Evidence] = field(default_factory=dict)  # before any failure, by wording
     late_warnings: set[str] = field(default_factory=set)  # those first met past a log's start
     is_read_whole: bool = True

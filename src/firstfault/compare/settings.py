@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from firstfault.privacy.secrets import secret_spans
+from firstfault.privacy.secrets import looks_random, secret_spans
 
 _NAME = r"[A-Za-z_][\w.-]{0,60}"
 _VALUE = (
@@ -43,17 +43,16 @@ _TUNED = re.compile(r"lr|rate|beta|decay|eps|momentum|ratio|frac|utilization|dro
 _QUANTITY = re.compile(r"[\d.]+(?:%|[mu]?s|[kKMG]i?B)")
 
 
-def settings_in(text: str, *, is_at_work: bool = False) -> Iterator[tuple[str, str]]:
-    """Each name and value that the line sets, and that two like runs would have in common.
+def settings_in(text: str, *, is_at_work: bool = False) -> Iterator[tuple[str, str, str]]:
+    """The name, value and text of each setting that two like runs would have in common.
 
     Once a job `is_at_work`, any fraction that it prints is taken for a measurement.
     """
     whole = _WHOLE_LINE.fullmatch(text)
-    pairs = [whole.groups()] if whole else [*_PAIR.findall(text), *_FLAG.findall(text)]
-    for name, written in pairs:
-        value = written.strip("'\"")
+    for found in [whole] if whole else [*_PAIR.finditer(text), *_FLAG.finditer(text)]:
+        name, value = found[1], found[2].strip("'\"")
         if value and _is_setting(name, value) and not (is_at_work and _FRACTION.fullmatch(value)):
-            yield name.strip(), value
+            yield name.strip(), value, found[0]
 
 
 def _is_setting(name: str, value: str) -> bool:
@@ -62,6 +61,8 @@ def _is_setting(name: str, value: str) -> bool:
         return False
     # People choose round numbers, and a short seed.
     if _LONG_FRACTION.fullmatch(value) and not _TUNED.search(words):
+        return False
+    if any(map(looks_random, re.findall(r"[^\W_]{20,}", value))):
         return False
     if "seed" in words and len(value) > 5:
         return False

@@ -1,4 +1,4 @@
-"""The seconds that a job's steps take, as its output gives them, and whether they have grown."""
+"""The seconds that a job's steps take, as printed or measured, and whether they have grown."""
 
 from __future__ import annotations
 
@@ -7,6 +7,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import median, quantiles
 
+from firstfault.compare.profile import Pace
+from firstfault.model.grouped import grouped
+from firstfault.model.trends import RankTrend
 from firstfault.read.log import clock
 from firstfault.read.log.prefixes import Line
 from firstfault.read.log.progress import last_counters
@@ -25,6 +28,8 @@ _OTHER_WORK = re.compile(r"(?i)load|fetch|map|tokeniz|filter|generat|resolv|eval
 _FRACTION = re.compile(r":\d\d[.,](\d+)")
 _FEWEST, _SLOWER, _NOTICEABLE = 5, 1.25, 0.02  # steps; a factor; seconds
 _COARSE = 10  # seconds that must lie between two stamps that have no fraction
+Slowdown = tuple[float, float]  # a step's seconds in the slowest good run, and in the bad one
+_Series = Mapping[str, Sequence[float]]
 
 
 class StepTimes:
@@ -70,13 +75,27 @@ def _stated(text: str) -> float | None:
     return None
 
 
-def slowdown(
-    bad: Mapping[str, Sequence[float]], goods: Sequence[Mapping[str, Sequence[float]]]
-) -> tuple[float, float] | None:
-    """A step's seconds in the slowest good run and in the bad one, if that is clearly slower.
+def measured_pace(ranks: Sequence[RankTrend]) -> dict[str, Pace]:
+    """The pace that `run` measured, by whether it counted an optimizer's steps or collectives."""
+    rhythms = [each.rhythm for each in ranks if each.rhythm]
+    timed = [each for each in rhythms if each.recent.usual.stretches >= _FEWEST]
+    return {
+        "steps" if counts_steps else "collectives": Pace(
+            median(each.recent.usual.seconds / max(each.recent.usual.steps, 1) for each in alike),
+            median(each.best for each in alike),
+        )
+        for counts_steps, alike in grouped(timed, lambda each: each.counts_steps).items()
+    }
 
-    The bad run's longest series that a good run has too decides.
-    """
+
+def measured_slowdown(bad: Pace, goods: Sequence[Pace]) -> Slowdown | None:
+    """The slowdown, if even the bad run's best steps took longer than a good run's usual ones."""
+    before = max(each.usual for each in goods)
+    return (before, bad.usual) if bad.best > before and _is_slower(before, bad.usual) else None
+
+
+def printed_slowdown(bad: _Series, goods: Sequence[_Series]) -> Slowdown | None:
+    """The slowdown in the bad run's longest series that a good run has too, if it is clear."""
     for name in sorted(bad, key=lambda name: -len(bad[name])):
         own = bad[name]
         others = [each[name] for each in goods if len(each.get(name, ())) >= _FEWEST]
@@ -84,8 +103,12 @@ def slowdown(
             continue
         # A run that ended early is mostly warm-up, so it must be slower than the like part too.
         parts = [part for each in others for part in (each, each[: len(own)])]
-        before, now = max(map(median, parts)), median(own)
         is_apart = quantiles(own)[0] > max(quantiles(part)[2] for part in parts)
-        is_slower = is_apart and now >= before * _SLOWER and now - before >= _NOTICEABLE
-        return (max(map(median, others)), now) if is_slower else None
+        if is_apart and _is_slower(max(map(median, parts)), median(own)):
+            return max(map(median, others)), median(own)
+        break
     return None
+
+
+def _is_slower(before: float, now: float) -> bool:
+    return before > 0 and now >= before * _SLOWER and now - before >= _NOTICEABLE

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, Iterable, Sequence
 from ..provenance import ProcessFacts, options_in
 from ..system import processes
 from ..system.files import EARLY, PROVENANCE, file_name, make_folder, write_json
+from ..system.memory import text
 
 if TYPE_CHECKING:
     from .node import MonitoredNode
@@ -30,6 +31,7 @@ _NCCL_VERSION = re.compile(rb"[NR]CCL version :? ?(\d+\.\d+\.\d+)")
 _NCCL = re.compile(r"(?m) (/.*/lib[nr]ccl\.so[\d.]*)$")
 # Libraries whose file names hold their versions.
 _LIBRARY = re.compile(r"(?m)/(lib(?:cuda|cudart|cudnn|cublas|amdhip64|fabric))\.so\.([\d.]+)$")
+_MODULES = Path("/sys/module")
 _RDMA_DEVICES = ("/dev/infiniband/uverbs", "/dev/cxi")
 _INSTALLED = re.compile(r"([\w.]+)-(\d[^-]*)(?:-py[\d.]+)?\.(?:dist|egg)-info")
 
@@ -181,8 +183,8 @@ def _record(told: dict[str, Any], listings: dict[str, dict[str, str]]) -> dict[s
         "options": options_in(told["words"]),
         "installed": installed,
         "kernel": os.uname().release,
-        "driver": _text("/sys/module/nvidia/version") or _text("/sys/module/amdgpu/version"),
-        "rdma_ports": sum("ACTIVE" in _text(path) for path in ports),
+        "driver": text(_MODULES / "nvidia/version") or text(_MODULES / "amdgpu/version"),
+        "rdma_ports": sum("ACTIVE" in text(path) for path in ports),
         "shm": _shared_memory(),
     }
 
@@ -210,12 +212,15 @@ def _has_rdma_device_open(pid: int) -> bool:
 
 
 def _memory_limit(counter: Path | None) -> int | None:
-    """The lowest limit of the memory cgroup that has this file, and of those above it."""
+    """The lowest limit of the node, of the memory cgroup that has this file and of those above.
+
+    The one with the least room, which `memory.room` gives, may be another in each run.
+    """
     folders: Iterable[Path] = counter.parents if counter else ()
     names = ("memory.max", "memory.limit_in_bytes")
-    limits = (_text(folder / name) for folder in folders for name in names)
+    limits = (text(folder / name) for folder in folders for name in names)
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    lowest = min([total, *(int(text) for text in limits if text.isdecimal())])
+    lowest = min([total, *(int(each) for each in limits if each.isdecimal())])
     return _rounded(lowest)
 
 
@@ -234,15 +239,8 @@ def _rounded(size: int) -> int:
 
 
 def _gpu_models() -> list[str]:
-    texts = map(_text, sorted(Path("/proc/driver/nvidia/gpus").glob("*/information")))
-    return sorted({model for text in texts for model in re.findall(r"(?m)^Model:\s*(.+)", text)})
-
-
-def _text(path: str | Path) -> str:
-    try:
-        return Path(path).read_text(errors="replace").strip()
-    except OSError:
-        return ""
+    texts = map(text, sorted(Path("/proc/driver/nvidia/gpus").glob("*/information")))
+    return sorted({model for each in texts for model in re.findall(r"(?m)^Model:\s*(.+)", each)})
 
 
 def _file_digest(path: str) -> str | None:
