@@ -120,7 +120,7 @@ def main() -> int:
     parser.add_argument("--keep", type=Path, metavar="DIR")
     parser.add_argument("--before", type=shlex.split, default=[], help="a prefix for each launch")
     given = parser.parse_args()
-    found = silent = 0
+    found = first = silent = 0
     with tempfile.TemporaryDirectory() as temporary:
         root = (given.keep or Path(temporary)).absolute()
         root.mkdir(exist_ok=True)
@@ -130,12 +130,13 @@ def main() -> int:
             place = next((at for at, line in enumerate(lines, 1) if word and word in line), None)
             is_silent = not lines and not comparison.notes
             found += place in (1, 2, 3)
+            first += place == 1
             silent += word is None and is_silent
             if word:
                 print(f"{bad.name}: {word!r} is line {place} of {len(lines)}")
             elif not is_silent:
                 print(f"{bad.name}: nothing changed, but: {[*lines, *comparison.notes]}")
-    print(f"planted change in the first three lines: {found} of 20 (goal 18)")
+    print(f"planted change in the first three lines: {found} of 20 (goal 18); first: {first}")
     print(f"nothing said of an unchanged pair: {silent} of 20 (goal 20)")
     return found < 18 or silent < 20
 

@@ -17,7 +17,7 @@ RECORD = {
     "started": {"variables": {"NCCL_ALGO": None}, "limits": {"locked memory": "unlimited"}},
     "joined": {"variables": {"NCCL_ALGO": "Ring"}, "limits": {}},
     "imported": {"torch": "2.7.1+cu126", "yaml": ""},
-    "installed": {"torch": "2.7.1", "PyYAML": "6.0.1", "black": "24.1"},
+    "installed": {"torch": "2.7.1", "PyYAML": "6.0", "black": "24.1"},
     "script": "train.py",
     "driver": "550.54.15",
     "backend": "nccl",
@@ -30,7 +30,10 @@ def folder(root, *, failed=False, odd=None, nodes=4, **changed):
     ranks = [[rank(n, "saves", 0, ending=ended(9, 0))] for n in range(nodes)]
     if failed:
         ranks[2] = [rank(2, "saves", 0, error=raised(5, "'x'", "KeyError"), ending=ended(6, 1))]
-    extra = {n: {"provenance": "b" if n == 2 else "a"} for n in range(nodes)}
+    extra = {
+        n: {"provenance": "b" if n == 2 else "a", "versions": {"torch": "2.7.1+cu126"}}
+        for n in range(nodes)
+    }
     attempt = write_folder(root, ranks, status=int(failed), extra=extra) / "attempt-1"
     (attempt / "provenance").mkdir()
     for name, more in (("a", {}), ("b", odd or {})):
@@ -62,7 +65,7 @@ def test_what_differs_only_where_the_fault_began_comes_first(tmp_path):
 def test_only_packages_that_a_run_imported_count(tmp_path):
     installed = {"torch": "2.7.1", "PyYAML": "6.0.2", "black": "25.1"}
     bad = folder(tmp_path / "bad", failed=True, installed=installed)
-    assert statements(bad, folder(tmp_path / "good")) == ["pyyaml is 6.0.2 (was 6.0.1)"]
+    assert statements(bad, folder(tmp_path / "good")) == ["pyyaml is 6.0.2 (was 6.0)"]
 
 
 def test_what_a_run_did_not_live_to_do_is_no_change(tmp_path):
@@ -111,7 +114,7 @@ def test_a_folder_is_compared_with_a_plain_log_by_what_both_show(tmp_path):
 def test_a_folder_of_the_first_release_is_compared_by_what_it_has(tmp_path):
     good = folder(tmp_path / "good", nodes=16, imported={"torch": "2.4.1"})
     for node in good.glob("*/nodes/*"):
-        node.write_text(node.read_text().replace("2.13.0", "2.4.1"))
+        node.write_text(node.read_text().replace("2.7.1+cu126", "2.4.1"))
     diagnosis = firstfault.explain(FORMAT_1, attempt=1, against=good)
     assert diagnosis.cause == firstfault.explain(FORMAT_1, attempt=1).cause
     names = {each.name for each in diagnosis.comparison.changes}

@@ -88,10 +88,10 @@ def test_each_kind_of_printed_change(changes, style):
 @pytest.mark.parametrize(
     ("fault", "first", "bearing"),
     [
-        ("oom", "max_seq_length", "that can lead to such a failure"),
-        ("nan", "learning_rate", "that can lead to such a failure"),
+        ("oom", "max_seq_length", "it can matter in a failure of this kind"),
+        ("nan", "learning_rate", "it can matter in a failure of this kind"),
         ("api", "transformers", "it is in the failing stack"),
-        ("timeout", "NCCL's network", "that can lead to such a failure"),
+        ("timeout", "NCCL's network", "it can matter in a failure of this kind"),
     ],
 )
 def test_the_same_changes_are_ordered_by_the_failure(explain, fault, first, bearing):
@@ -134,6 +134,29 @@ def test_what_differs_among_good_runs_is_noise(changes):
 )
 def test_a_host_is_named_only_where_it_bears_on_the_failure(changes, fault, hosts, expected):
     assert changes(Run(2, fault, hosts=hosts), Run(1, hosts=HOSTS)) == expected
+
+
+def test_a_host_is_not_new_for_want_of_a_line_in_the_good_log(changes):
+    good = (
+        "gpu-001:7:7 [0] NCCL INFO NCCL version 2.26.2+cuda12.2\nstep=1 loss=2.0 learning_rate=1e-3"
+    )
+    assert not [each for each in changes(Run(2, "ecc", hosts=HOSTS), good) if "host" in each]
+
+
+def test_a_configuration_that_every_rank_prints_is_no_progress(changes):
+    def log(size):
+        return "".join(f"Namespace(rank={n}, epoch=3, batch_size={size})\n" for n in range(4))
+
+    assert changes(log(16) + "\n".join(FAULTS["oom"]), log(8)) == ["batch_size is 16 (was 8)"]
+
+
+def test_a_long_value_is_cut_to_where_it_differs(changes):
+    one, other = (
+        ":".join(["/opt/site/libraries/lib"] * 4 + [each, "/usr/lib" * 6, "/z"])
+        for each in ("/a", "/b")
+    )
+    (line,) = changes(Run(2, "own", settings={"libs": one}), Run(1, settings={"libs": other}))
+    assert line == f"libs is .../a:{'/usr/lib' * 6}... (was .../b:{'/usr/lib' * 6}...)"
 
 
 def test_a_warning_of_both_runs_is_set_aside(explain):

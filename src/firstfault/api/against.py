@@ -148,7 +148,8 @@ class Comparer:
         job, cause, state = run.diagnosis.job, run.diagnosis.cause, run.found.run_state
         # The names of pods and containers are new each time.
         hosts = () if job.setting in ("kubernetes", "docker") else job.hosts
-        profile = RunProfile(name, run.went_well, hosts=frozenset(hosts))
+        profile = RunProfile(name, run.went_well, hosts=frozenset(hosts) - {"localhost"})
+        profile.has_all_hosts = sum(map(len, job.hosts.values())) == job.world_size
         text = add_printed(profile, run.sections, cause.evidence if cause else None)
         for package, version in described_job(job, text, self._signs).versions.items():
             add_version(profile, package, version)
@@ -170,7 +171,7 @@ class Comparer:
         message = event.text if event else " ".join(each.text for each in cause.evidence[:1])
         if isinstance(event, Raised):  # `torch.OutOfMemoryError` does not name torch
             frames = (*frames, *(frame for link in event.chain for frame in link.frames))
-            message = f"{message.removeprefix(event.exception)}\n{event.source_line or ''}"
+            message = message.removeprefix(event.exception)
         packages = [self._pip_name(each) for each in map(installed_package, frames) if each]
         return FailureClues(cause, message, packages)
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator, Sequence
+from os.path import commonprefix
+from textwrap import shorten
 from typing import get_args
 
 from firstfault.compare.printed import NOT_SHOWN
-from firstfault.compare.profile import Facts, Key, Origin, RunProfile, steady
+from firstfault.compare.profile import NETWORK, Facts, Key, Origin, RunProfile, short_host, steady
 from firstfault.compare.recorded import UNSET
 from firstfault.compare.step_times import measured_slowdown, printed_slowdown
 from firstfault.model.report import Change
@@ -28,7 +30,7 @@ def differences(
     used = {*stack, *(package for run in runs for package in run.packages)}
     keys = dict.fromkeys(key for run in runs for each in run.facts.values() for key in each.values)
     wanted = (key for key in keys if key.kind != "package" or key.name in used)
-    hosts = {name for run in runs for host in run.hosts for name in (host, host.partition(".")[0])}
+    hosts = {name for run in runs for host in run.hosts for name in (host, short_host(host))}
     changes = [change for key in wanted if (change := _change(key, bad, goods, hosts))]
     return [*_without_repeats(changes), *_slower_step(bad, goods), *_new_warnings(bad, goods)]
 
@@ -36,16 +38,18 @@ def differences(
 def _change(
     key: Key, bad: RunProfile, goods: Sequence[RunProfile], hosts: set[str]
 ) -> Change | None:
-    facts, now, before = _like_for_like(key, bad, goods)
-    if not (now and before):
+    sides = _like_for_like(key, bad, goods)
+    if len(sides) < 2:
         return None
+    now, *before = (each.get(key) for each in sides)
+    is_printed = any(each.origin == "printed" for each in sides)
     # A name with many values is a measurement, or belongs to a host or to one part of a model.
     most = 1 if key.kind == "setting" else _MOST_VALUES
     if any(len(each) > most for each in (now, *before)):
         return None
 
     def is_among(value: str, others: _Values) -> bool:
-        return any(_is_same(key, value, other, hosts) for other in others)
+        return any(_is_same(key, value, other, hosts, is_printed=is_printed) for other in others)
 
     if not all(is_among(value, other) for one in before for value in one for other in before):
         return None  # the good runs differ in it too
@@ -55,33 +59,34 @@ def _change(
     where = sorted({host for value in new for host in now[value]}) if len(new) < len(now) else []
     was, became = " or ".join(sorted(before[0])[:4]), " or ".join(sorted(new)[:4])
     statement = _statement(key, was, became, f" on {name_hosts(where)}" if where else "")
-    quote = facts.quotes.get((key, new[0]))
+    quote = sides[0].quotes.get((key, new[0]))
     return Change(*key, was, became, statement, hosts=tuple(where[:_MOST_HOSTS]), evidence=quote)
 
 
-def _like_for_like(
-    key: Key, bad: RunProfile, goods: Sequence[RunProfile]
-) -> tuple[Facts, _Values, list[_Values]]:
-    """The key's values from the best origin that both sides have, or else from the best of each."""
-    known = [origin for origin in _ORIGINS if bad.of(origin).get(key)]
-    for origin in known:
-        if origin == "printed" and origin != known[0]:
-            break  # a record says more than a log
-        if before := [values for run in goods if (values := run.of(origin).get(key))]:
-            return bad.of(origin), bad.of(origin).get(key), before
+def _like_for_like(key: Key, bad: RunProfile, goods: Sequence[RunProfile]) -> list[Facts]:
+    """The facts to compare for a key, the bad run's first.
 
-    def stated(run: RunProfile) -> Facts:
-        return next((run.of(each) for each in _ORIGINS if key in run.of(each).values), Facts())
+    They are from the best origin that both sides have, or else from the best of each.
+    """
+    for origin in _ORIGINS:
+        before = [run.of(origin) for run in goods if run.of(origin).get(key)]
+        if before and bad.of(origin).get(key):
+            return [bad.of(origin), *before]
+    stating = (
+        [run.of(each) for each in _ORIGINS if key in run.of(each).values] for run in (bad, *goods)
+    )
+    own, *others = stating
+    return [own[0], *(each[0] for each in others if each)] if own else []
 
-    return stated(bad), stated(bad).get(key), [v for run in goods if (v := stated(run).get(key))]
 
-
-def _is_same(key: Key, one: str, other: str, hosts: set[str]) -> bool:
+def _is_same(key: Key, one: str, other: str, hosts: set[str], *, is_printed: bool) -> bool:
     if one == other or {one, other} == {UNSET, NOT_SHOWN}:
         return True
-    if key.kind in ("package", "system") and one[:1].isdigit():  # a log may give 2.7 for 2.7.1+cpu
+    if key.kind in ("package", "system") and one[:1].isdigit():
+        # A log may give 2.7.1 for 2.7.1+cpu, and a stack's paths give 3.11 for Python 3.11.7.
         short, long = sorted((one, other), key=len)
-        return re.match(rf"{re.escape(short)}(?:\+|\.\d)", long) is not None
+        rest = r"\.\d" if key.name == "python" else r"\+|a0|\.dev"
+        return is_printed and re.match(rf"{re.escape(short)}(?:{rest})", long) is not None
     return key.kind != "code" and steady(one, hosts) == steady(other, hosts)
 
 
@@ -91,13 +96,10 @@ def _statement(key: Key, was: str, now: str, where: str) -> str:
     if key == ("code", "edits"):
         if now == "none":
             return "the git tree is clean (it had uncommitted edits)"
-        is_first = was == "none"
-        return "the git tree has " + (
-            "uncommitted edits (it was clean)"
-            if is_first
-            else "other uncommitted edits than it had"
-        )
-    if key.name == "NCCL's network":
+        if was == "none":
+            return "the git tree has uncommitted edits (it was clean)"
+        return "the git tree has other uncommitted edits than it had"
+    if key == NETWORK:
         return f"NCCL uses {now} in place of {was}{where}"
     subject = f"the limit on {key.name}" if key.kind == "limit" else key.name
     was, now = _telling_parts(was, now)
@@ -108,9 +110,7 @@ def _telling_parts(one: str, other: str) -> tuple[str, str]:
     """Both values, with long ones cut to the part where they begin to differ."""
     if max(len(one), len(other)) <= _LONGEST_VALUE:
         return one, other
-    same = next(
-        (at for at, pair in enumerate(zip(one, other, strict=False)) if len({*pair}) > 1), 0
-    )
+    same = len(commonprefix([one, other]))
     # Cut at a separator, so that a user's name stays whole for the redaction to find.
     start = max(one.rfind(sign, 0, same) for sign in ":, ") + 1
 
@@ -127,7 +127,7 @@ def _without_repeats(changes: list[Change]) -> Iterator[Change]:
     has_git = any(each.kind == "code" and each.name != "script" for each in changes)
     seen = set()
     for change in changes:
-        identity = re.sub(r"\W|_", "", change.name).lower(), change.good, change.bad
+        identity = re.sub(r"^the |\W|_", "", change.name).lower(), change.good, change.bad
         if identity not in seen and not (has_git and change[:2] == ("code", "script")):
             yield change
         seen.add(identity)
@@ -159,21 +159,14 @@ def _new_warnings(bad: RunProfile, goods: Sequence[RunProfile]) -> list[Change]:
         known |= bad.late_warnings
     new = [quote for wording, quote in bad.warnings.items() if printing and wording not in known]
     return [
-        Change(
-            "warning",
-            "warning",
-            None,
-            each.text,
-            f"a new warning: {_gist(each.text)}",
-            evidence=each,
-        )
+        Change("warning", "warning", None, each.text, _new_warning(each.text), evidence=each)
         for each in new[-_MOST_WARNINGS:]
     ]
 
 
-def _gist(warning: str) -> str:
-    """The warning without the place in the source that raised it, cut between two words."""
+def _new_warning(warning: str) -> str:
+    """The sentence for a warning, without the place in the source that raised it."""
     text = re.sub(r"^\S+:\d+: ", "", warning)
-    if len(text) <= _LONGEST_WARNING:
-        return text
-    return text[:_LONGEST_WARNING].rpartition(" ")[0] + " ..."
+    return "a new warning: " + shorten(
+        text, _LONGEST_WARNING, placeholder=" ...", break_on_hyphens=False
+    )

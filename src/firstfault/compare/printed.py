@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from firstfault.compare.profile import Facts, Key, RunProfile, wording_of
+from firstfault.compare.profile import NETWORK, Facts, Key, RunProfile, wording_of
 from firstfault.compare.recorded import package_key
 from firstfault.compare.settings import settings_in
 from firstfault.compare.step_times import StepTimes
@@ -28,6 +28,7 @@ _WARNING = re.compile(
     r"\b(?:[A-Z]\w*Warning: |NCCL WARN |(?:WARN(?:ING)?|ERROR|[Ww]arning)\b[]:]+ ?)"
 )
 _NOT_OWN = ("wandb: ", "firstfault: ", "[Gloo] ", "srun: ", "slurmstepd", "Setting OMP_NUM", "****")
+_OF_A_RANK = re.compile(r"(?i)(?:rank|gpu|cuda|pid|device)\W{0,3}\d+")
 _VARIABLE = re.compile(r"(NCCL_\w+) set (?:by environment )?to (\S+?)\.?$")
 _OWN_TO_A_RUN = re.compile(r"_(?:COMM_ID|HOSTID|FILE|ADDR)$|^NCCL_DEBUG")
 _NETWORK = re.compile(r"Using network (.*\S)")
@@ -39,6 +40,14 @@ _NETWORKS = {
     "sockets": "sockets",
     "efa": "RDMA",
     "cxi": "RDMA",
+}
+# The versions that are not a Python package's, with their names in a comparison.
+_SYSTEM = {
+    **{each: each for each in ("python", "nccl", "cuda", "cudnn")},
+    "rccl": "nccl",
+    "cuda-driver": "the driver's CUDA version",
+    "nvidia-driver": "the GPU driver",
+    "driver": "the GPU driver",
 }
 _VERSION = re.compile(
     r"(?i)^\W{0,4}(?:using )?([a-z][\w-]{1,40})(?:==|[ _.]+version_*(?: ?[:=])? v?)"
@@ -144,7 +153,7 @@ def _add_nccl(facts: Facts, text: str, message: _Message) -> None:
     elif found := _NETWORK.match(text) or _PROVIDER.match(text):
         network = "RDMA" if found[1].startswith("IB") else _NETWORKS.get(found[1], found[1])
         if "fabric" not in network:  # libfabric's own line tells which
-            _add(facts, "transport", "NCCL's network", network, message)
+            _add(facts, *NETWORK, network, message)
     elif found := _INTERFACE.match(text):
         _add(facts, "transport", "NCCL's interface", found[1], message)
     elif text.endswith("Init COMPLETE"):  # by then it has named the variables that it read
@@ -155,7 +164,10 @@ def _add_own_lines(profile: RunProfile, own: Sequence[_Message]) -> None:
     """Add the versions, settings and step times in the lines that the program itself printed."""
     facts, steps = profile.of("printed"), StepTimes()
     wordings = [wording_of(each.line.text, 4) for each in own]
-    times, at_work = Counter(wordings), set()
+    # What every rank prints once is no series.
+    texts = (_OF_A_RANK.sub("", each.line.text[:1000]) for each in own)
+    times = Counter(wording for wording, _ in set(zip(wordings, texts, strict=True)))
+    at_work = set()
     for message, wording in zip(own, wordings, strict=True):
         text, file = message.line.text.strip(), message.quote.file
         is_step = times[wording] >= _REPEATED and is_progress(text)
@@ -181,15 +193,8 @@ def add_version(
 ) -> None:
     """Add a version that a log gives, unless one of that name is known already."""
     name = package_key(name)
-    system = {
-        **{each: each for each in ("python", "nccl", "cuda", "cudnn")},
-        "rccl": "nccl",
-        "cuda-driver": "the driver's CUDA version",
-        "nvidia-driver": "the GPU driver",
-        "driver": "the GPU driver",
-    }
     package = "torch" if name == "pytorch" else name
-    key = Key("system", system[name]) if name in system else Key("package", package)
+    key = Key("system", _SYSTEM[name]) if name in _SYSTEM else Key("package", package)
     facts = profile.of("printed")
     if key not in facts.values:
         facts.add(*key, version)

@@ -29,6 +29,9 @@ class Key(NamedTuple):
     name: str
 
 
+NETWORK = Key("transport", "NCCL's network")
+
+
 class Pace(NamedTuple):
     """The seconds of a usual step, and of one in the run's best stretch."""
 
@@ -40,6 +43,7 @@ class Pace(NamedTuple):
 class Facts:
     """The facts from one origin: for each key, its values and the hosts that have each."""
 
+    origin: Origin
     values: dict[Key, dict[str, set[str]]] = field(default_factory=dict)
     # For each kind of which all are known: the value of one that is not among them.
     otherwise: dict[ChangeKind, str] = field(default_factory=dict)
@@ -63,6 +67,7 @@ class RunProfile:
     went_well: bool = True
     facts: dict[Origin, Facts] = field(default_factory=dict)
     hosts: frozenset[str] = frozenset()
+    has_all_hosts: bool = False
     packages: set[str] = field(default_factory=set)  # those that it is known to use, by pip's names
     step_seconds: dict[str, list[float]] = field(default_factory=dict)  # by the line's wording
     pace: dict[str, Pace] = field(default_factory=dict)  # by what `run` counted as a step
@@ -73,11 +78,16 @@ class RunProfile:
     has_worked: bool = False
 
     def of(self, origin: Origin) -> Facts:
-        return self.facts.setdefault(origin, Facts())
+        return self.facts.setdefault(origin, Facts(origin))
 
     def recorded(self, kind: ChangeKind, name: str) -> set[str]:
         """The values that `run` recorded for a key."""
         return set(self.of("started").get(Key(kind, name)))
+
+
+def short_host(host: str) -> str:
+    """A host's name without its domain. An address stays whole."""
+    return host if host[:1].isdigit() else host.partition(".")[0]
 
 
 def steady(value: str, hosts: Iterable[str] = ()) -> str:

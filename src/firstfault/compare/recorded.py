@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from firstfault.compare.profile import Facts, RunProfile
+from firstfault.compare.profile import NETWORK, Facts, RunProfile
 from firstfault.model.words import binary_size
 from firstfault.read.run_folder.provenance import ProcessSettings, Record
 
@@ -21,6 +21,9 @@ def add_records(
         if record.joined:
             _add_settings(profile.of("joined"), record.joined, hosts)
         _add_node(profile.of("started"), record, hosts)
+        is_stated = NETWORK in profile.of("printed").values  # other libraries open RDMA devices too
+        if record.backend == "nccl" and record.uses_rdma is not None and not is_stated:
+            profile.of("started").add(*NETWORK, "RDMA" if record.uses_rdma else "sockets", hosts)
         _add_code(profile.of("started"), record, hosts)
         for module, version in record.imported.items():
             profile.packages.add(pip_name(module))
@@ -63,8 +66,6 @@ def _add_node(facts: Facts, record: Record, hosts: list[str]) -> None:
     facts.add("limit", "CPUs", record.cpus, hosts)
     facts.add("transport", "the backend", record.backend, hosts)
     facts.add("transport", "the number of active RDMA ports", record.rdma_ports, hosts)
-    if record.backend == "nccl" and record.uses_rdma is not None:
-        facts.add("transport", "NCCL's network", "RDMA" if record.uses_rdma else "sockets", hosts)
 
 
 def _add_code(facts: Facts, record: Record, hosts: list[str]) -> None:
