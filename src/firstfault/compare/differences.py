@@ -110,7 +110,7 @@ def _telling_parts(one: str, other: str) -> tuple[str, str]:
     """Both values, with long ones cut to the part where they begin to differ."""
     if max(len(one), len(other)) <= _LONGEST_VALUE:
         return one, other
-    same = len(commonprefix([one, other]))
+    same = len(commonprefix([one, other]))  # noqa: RUF071
     # Cut at a separator, so that a user's name stays whole for the redaction to find.
     start = max(one.rfind(sign, 0, same) for sign in ":, ") + 1
 
