@@ -25,6 +25,8 @@ def lint_job(*lines):
         "with_proxy srun torchrun",
         "srun ${TORCHRUN:-torchrun}",
         "srun $(which torchrun)",
+        "srun $INTERPRETER -m torch.distributed.run",
+        "srun in_image 'cd /app && torchrun --standalone --nnodes 2 t.py' #",
         "srun $PYTHON -u -m torch.distributed.run",
         "srun in_image bash -c 'torchrun --standalone --nnodes 2 t.py' #",
     ],
@@ -66,7 +68,8 @@ def test_an_unknown_wrapper_may_be_what_reaches_the_other_nodes():
         ("$LAUNCHER t.py", "its command is known only when the job runs"),
         ("srun ./trainer", "lint does not know what trainer starts"),
         ("tune run full_finetune", "lint does not know what tune starts"),
-        ('tmux new -d "torchrun --nnodes 2 t.py"', "lint does not know what tmux starts"),
+        ("srun $LAUNCHER --nnodes=2 t.py", "its command is known only when the job runs"),
+        ("mpirun -np 2 $LAUNCHER t.py", "its command is known only when the job runs"),
         ("srun bash /site/task.sh", "the script that it starts was not read"),
         (
             "srun torchrun $FLAGS t.py",

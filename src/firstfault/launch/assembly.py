@@ -37,6 +37,7 @@ _TRAINER_FLAGS = {"per_device_train_batch_size", "load_best_model_at_end", "save
 _NEWER_SYNTAX = re.compile(
     r"""\b[fFtT][rR]?["']|^\s*(?:type \w|(?:def|class) \w+\[|except(?:\*| \w[\w.]*,))"""
 )
+_ALWAYS_WRONG = re.compile("never closed|indent")
 _NODE_NAME = re.compile(
     r"(?:node|machine|host|rank|server|worker)[-_]?(?:\d+|[a-z])(?![a-z])|master|main|head|worker|slave"
 )
@@ -142,7 +143,8 @@ class JobAssembler:
         return script
 
     def _note_bad_python(self, fault: MalformedError, *, is_run: bool) -> None:
-        if "f-string" in fault.problem or _NEWER_SYNTAX.search(fault.span.text):
+        is_newer = _NEWER_SYNTAX.search(fault.span.text) and not _ALWAYS_WRONG.search(fault.problem)
+        if "f-string" in fault.problem or is_newer:
             why = f"line {fault.span.line} is wrong, or needs a newer Python than firstfault's"
             self.skipped.append(Skipped(fault.span.source.name, f"{why} ({fault.problem})"))
         else:

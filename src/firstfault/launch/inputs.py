@@ -28,7 +28,7 @@ _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 # What a file in a folder must mention. A `train_batch_size` alone is in trainer_state.json too.
 _LAUNCH_KEYWORDS = {
     "deepspeed": r"zero_optimization|train_micro_batch_size_per_gpu|steps_per_print",
-    "shell": r"#SBATCH|torchrun|TORCHRUN|torch\.distributed|accelerate\b.{0,20}launch|deepspeed"
+    "shell": r"#SBATCH|torchrun|TORCHRUN|torch\.distributed|accelerate\b.{0,40}launch|deepspeed"
     r"|srun|mpirun"
     r"|mpiexec|jsrun|verl\.|actor_rollout_ref|torchtitan|run_train\.sh",
     "manifest": r"PyTorchJob|TrainJob|TrainingRuntime|torchrun|torch\.distributed|accelerate launch"

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -73,6 +73,7 @@ class Absence(NamedTuple):
     is_placed: bool  # the folder that should hold it is surely one of the project's
     has_like: bool  # that folder has files with the same suffix
     is_nowhere: bool  # no folder of the project has a file of that name
+    may_start_there: bool  # the path is right for a job that is started in a subfolder
     meant: str | None  # the path of a file that was probably meant
 
 
@@ -83,12 +84,13 @@ class Surroundings(NamedTuple):
     folders: tuple[Path, ...] = ()
     is_folder_known: bool = False  # otherwise `folders` are guesses
     earlier: Sequence[Sequence[Word]] = ()  # the programs that were run before
+    tested: Collection[str] = ()  # the names of the files that the script looks for first
     has_unseen_variables: bool = True  # code that could not be read may have exported any
 
     def absence(self, name: str) -> Absence | None:
         """Why the file `name` seems absent, or None if it is here or may be there when needed."""
         project, path = self.project, Path(name)
-        if not project or not path.name or self._may_be_made(path):
+        if not project or not path.name or path.name in self.tested or self._may_be_made(path):
             return None
         if any(os.path.lexists(folder / path) for folder in self.folders):
             return None
@@ -102,7 +104,9 @@ class Surroundings(NamedTuple):
             return None
         is_known = self.is_folder_known or path.is_absolute()
         namesakes = project.named(path.name)
-        if not is_known and any(_may_be(path, each, project) for each in namesakes):
+        elsewhere = [] if is_known else [each for each in namesakes if _may_be(path, each, project)]
+        is_below = Project(self.folders[0]).holds
+        if elsewhere and (len(namesakes) > 1 or len(path.parts) > 1 or not is_below(elsewhere[0])):
             return None
         like = [each for each in siblings if Path(each).suffix == path.suffix]
         renamed = [place.with_name(each) for each in get_close_matches(path.name, like, 1, 0.8)]
@@ -113,6 +117,7 @@ class Surroundings(NamedTuple):
             is_known or has_folder,
             bool(like),
             not namesakes,
+            bool(elsewhere),
             os.path.relpath(meant, start) if meant else None,
         )
 

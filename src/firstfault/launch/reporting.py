@@ -110,10 +110,17 @@ class Reporter:
             return True
         # `--node_rank=node_rank` asks for a value too.
         names_itself = re.search(rf"(?i)--{re.escape(place.text)}[= ]", place.whole_line.text)
+        # `--nnodes NODES` does too, unless the script sets NODES and has only lost its `$`.
+        is_name = (
+            re.fullmatch("[A-Z][A-Z_]+", place.text) and f"{place.text}=" not in place.source.text
+        )
         is_value = problem.cause in ("endpoint-malformed", "process-count-malformed")
         text = place.text or place.whole_line.text
         is_python = name.endswith(".py") and "{{" not in text and "{%" not in text
-        return bool((is_value and names_itself) or (not is_python and _PLACEHOLDER.search(text)))
+        return bool(
+            (is_value and (names_itself or is_name))
+            or (not is_python and _PLACEHOLDER.search(text))
+        )
 
 
 def _uses_blank_variable(place: Span) -> bool:

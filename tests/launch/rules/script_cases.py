@@ -10,7 +10,18 @@ PARSER = text(
     parser = argparse.ArgumentParser()
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--schedule", choices=["step", "cosine"])
+    parser.add_argument("--amp", action="store_true")
     args = parser.parse_args()
+    """
+)
+DATACLASSES = text(
+    """
+    from dataclasses import dataclass
+    from transformers import HfArgumentParser, TrainingArguments
+    @dataclass
+    class Shape:
+        width: int = 8
+    HfArgumentParser((Shape, TrainingArguments)).parse_args_into_dataclasses()
     """
 )
 
@@ -132,6 +143,48 @@ CASES = [
         "bad-argument/refused",
         "train.py «¦--steps 1»",
         {"train.py": PARSER},
+    ),
+    launched(
+        "a value after a switch",
+        "bad-argument/refused",
+        "train.py --steps 1 --amp« True¦»",
+        {"train.py": PARSER},
+    ),
+    launched(
+        "a field that no dataclass has",
+        "bad-argument/not-in-script",
+        "train.py --output_dir out --use_cpu --«widht¦width» 2",
+        {"train.py": DATACLASSES},
+        says="not used by the HfArgumentParser",
+    ),
+    launched(
+        "a flag unlike any training argument",
+        "bad-argument/not-in-script",
+        "train.py --output_dir out« --feathers 2¦»",
+        {"train.py": DATACLASSES},
+        severity="warning",
+    ),
+    importing(
+        "absent function",
+        "import-failed/no-such-name",
+        "import wings\nwings.«flap¦beat»()",
+        {"wings.py": "def beat(): pass"},
+    ),
+    Case(
+        "one default for every task",
+        "launcher-variable-missing/default",
+        {
+            "job.sh": sbatch("-N2", "srun -K python train.py"),
+            "train.py": "import os, torch\nrank = int(os.getenv('«RANK¦SLURM_PROCID»', 0))\n"
+            "torch.distributed.init_process_group(init_method=url, rank=rank, world_size=2)",
+        },
+        severity="warning",
+    ),
+    Case(
+        "a slip in the script's own variable",
+        "variable-probably-empty/in-flag",
+        {"run.sh": "GPU_COUNT=2\ntorchrun --nproc-per-node $GPU_«CUONT¦COUNT» t.py"},
+        severity="warning",
     ),
     reading(
         "misspelt rank",

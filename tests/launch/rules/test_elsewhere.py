@@ -29,6 +29,10 @@ HEALTHY = {
     "after a cd to somewhere": {"run.sh": "cd $WORK\ntorchrun trian.py", "train.py": ""},
     "in a container": {"run.sh": "docker run image torchrun trian.py", "train.py": ""},
     "after a clone": {"run.sh": "git clone $URL .\ntorchrun trian.py", "train.py": ""},
+    "a script that is looked for first": {
+        "run.sh": "[ -f trian.py ] && torchrun trian.py",
+        "train.py": "",
+    },
     "started from another folder": {"scripts/run.sh": LAUNCH, "app/train.py": ""},
     "a config that an earlier step writes": {
         "run.sh": f"python plan.py\n{WITH_CONFIG}",
@@ -82,7 +86,7 @@ HEALTHY = {
         )
     },
     "the default hostfile": {"run.sh": "deepspeed --num_nodes 2 train.py"},
-    "a gpu chosen by a module": script(ON_FIRST_GPU, boot="torch.cuda.set_device(local)"),
+    "a gpu chosen by a module": script(ON_FIRST_GPU, boot="def up(): torch.cuda.set_device(local)"),
     "a gpu chosen by a package": script(ON_FIRST_GPU),
 }
 
@@ -97,6 +101,11 @@ def test_a_module_that_was_read_excuses_nothing():
     assert found(files) == [("duplicate-gpu", "error")]
 
 
+def test_a_collective_behind_an_unknown_switch_is_a_warning():
+    code = ddp_script("if args.keep:\n    if rank == 0:\n        dist.barrier()")
+    assert found(script(code)) == [("collective-mismatch", "warning")]
+
+
 def test_a_script_that_is_nowhere_may_be_another_projects():
     assert found({"run.sh": LAUNCH, "other.py": ""}) == [("script-not-found", "warning")]
 
@@ -108,6 +117,7 @@ def test_a_switch_of_a_dataclass_decides_a_branch(flags, is_on):
     before = """
         from transformers import HfArgumentParser
         class Options:
+            tags: list = None
             spread: bool = field(default=False)
         [options] = HfArgumentParser(Options).parse_args_into_dataclasses()
         if options.spread:

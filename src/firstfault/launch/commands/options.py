@@ -23,7 +23,7 @@ class OptionGrammar(NamedTuple):
     abbreviates: bool = True
     dashes: bool = True  # whether `--a-b` means `--a_b`
     valued_prefixes: tuple[str, ...] = ()  # families of flags that each take a value
-    only_sizes_matter: bool = False  # so OPTIONAL_FLAGS among its flags hide nothing
+    is_slurms: bool = False  # it is srun or sbatch, which start any program
 
     @property
     def names(self) -> frozenset[str]:
@@ -100,12 +100,14 @@ def read_options(words: Sequence[Word], grammar: OptionGrammar) -> tuple[ParsedO
             options.complete = False
             break
         if word.text == OPTIONAL_FLAGS:
-            options.complete &= grammar.only_sizes_matter
+            options.complete &= grammar.is_slurms
             rest.pop()
         elif word.starts_unknown and _may_be_value(word):
             # It may be more flags, or the program. Only a later program shows which.
             options.complete = False
-            if not any(_is_script(later) or _is_program(later) for later in rest[:-1]):
+            is_python = re.match(r"(?:-u )?-m \w+\.", " ".join(w.text for w in rest[-2:-5:-1]))
+            has_later = any(_is_script(later) or _is_program(later) for later in rest[:-1])
+            if not has_later or (is_python and grammar.is_slurms):
                 break
             rest.pop()
         elif word.text.startswith("-") and len(word.text) > 1:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
-from firstfault.launch.commands.launch import Wrapper
+from firstfault.launch.commands.launch import Launch, Wrapper
 from firstfault.launch.commands.options import ParsedOptions, word_set
 from firstfault.launch.commands.reader import launcher_of
 from firstfault.launch.commands.wrappers import (
@@ -48,6 +48,9 @@ def unwrap_any(words: Sequence[Word], environment: Mapping[str, Word]) -> Unwrap
     while True:
         more, environment, rest = unwrap(words, environment)
         wrappers += more
+        if rest and rest[0].text.endswith(".py"):
+            # In `srun $LAUNCHER train.py`, the variable is the program, and no flag of srun's.
+            rest = [*[word for word in words[: -len(rest)] if word.text == UNKNOWN][-1:], *rest]
         is_known = not rest or launcher_of(rest) != "other" or starts_shell(rest[0])
         start = None if is_known else start_of_launch(rest)
         if start is None:
@@ -81,6 +84,26 @@ def start_of_launch(words: Sequence[Word]) -> int | None:
         for word in words[start + 1 :]
     )
     return start if has_target and not words[start].text.endswith(".py") else None
+
+
+def launch_in_string(words: Sequence[Word]) -> Word | None:
+    """The argument that is a whole launch, as in `ssh HOST "torchrun ..."`."""
+    is_program = words and not _STARTS_NOTHING.fullmatch(program_name(words[0]))
+    return next((word for word in words[1:] if is_program and holds_launch([word])), None)
+
+
+def why_partly_read(launch: Launch) -> str | None:
+    """What keeps the rules from judging the whole of a launch, if anything does."""
+    if (wrapper := launch.wrapper(UNKNOWN_WRAPPER)) and wrapper.span:
+        return f"lint does not know what {wrapper.span.text} does to the launch"
+    if not launch.has_launcher:
+        is_passed_on = holds_launch(launch.script_words[1:])
+        return "lint does not know what the script does to the launch" if is_passed_on else None
+    options = launch.options
+    is_unseen = launch.has_unseen_flags if launch.launcher == "accelerate" else not options.complete
+    if is_unseen and not options.unknown:
+        return f"some arguments of {launch.launcher} are known only when the job runs"
+    return None
 
 
 def why_unread(unwrapped: UnwrappedCommand) -> str | None:

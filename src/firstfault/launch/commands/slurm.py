@@ -38,7 +38,7 @@ SRUN = OptionGrammar(
     word_set(_VALUED),
     word_set(_SWITCHES),
     {short: name for short, _, name in (pair.partition("=") for pair in _SHORT.split())},
-    only_sizes_matter=True,
+    is_slurms=True,
 )
 SBATCH = SRUN._replace(valued=SRUN.valued - {"wait"}, switches=SRUN.switches | {"wait"})
 # sbatch(1) sets each of these variables only for a job that asks with that flag.
@@ -46,7 +46,7 @@ SET_BY_FLAG = {
     name: name.partition("_")[2].lower()
     for name in word_set(
         """SLURM_CPUS_PER_TASK SLURM_CPUS_PER_GPU SLURM_GPUS SLURM_GPUS_PER_NODE
-        SLURM_NTASKS_PER_NODE"""
+        SLURM_GPUS_PER_TASK SLURM_NTASKS_PER_NODE"""
     )
 }
 # Those that launch commands use. No other variable of Slurm's is one slip away from any of them.

@@ -11,6 +11,7 @@ from typing import Any
 
 from firstfault.launch.commands.options import ParsedOptions
 from firstfault.launch.python import libraries
+from firstfault.launch.python.argument_classes import field_values
 from firstfault.launch.python.libraries import parsed_fields, training_arguments
 from firstfault.launch.python.values import (
     ALL_RANKS,
@@ -446,7 +447,7 @@ class ExpressionInterpreter(ABC):
             result.wraps = (model,)
         elif call.receiver and call.method in libraries.FLUENT:
             result.wraps = (call.receiver,)
-        elif model and model.call and model.made_by("ArgumentParser") and "arg" in call.method:
+        elif model and model.made_by("ArgumentParser") and not call.bases:
             result.wraps = (model,)  # such as `parser = deepspeed.add_config_arguments(parser)`
         elif call.method in ("parse_args", "parse_known_args") and not call.arguments:
             fields = parsed_fields(self.script, call.receiver, self.given)
@@ -464,18 +465,16 @@ class ExpressionInterpreter(ABC):
             return
         result.items = {}
         for index, kind in (parser.arguments[0].items or {0: parser.arguments[0]}).items():
-            result.items[index] = part = Value(call.span, parsed=self._dataclass_fields(kind))
+            result.items[index] = part = Value(call.span)
+            node = kind.definition.node if kind.definition else None
+            if isinstance(node, ast.ClassDef) and call.method == "parse_args_into_dataclasses":
+                part.parsed = field_values(node, self.given)
             if self._is_training_arguments(kind):
                 has_defaults = kind.name.endswith("TrainingArguments") and not kind.definition
                 has_defaults &= parser.method == "HfArgumentParser"
                 part.call = training_arguments(self.given, has_defaults=has_defaults)
                 part.call.reach, part.call.changed = ALL_RANKS, part.fields
                 self._record(part.call)
-
-    def _dataclass_fields(self, kind: Value) -> dict[str, Value]:
-        """What the command line makes of the switches of one of the script's own dataclasses."""
-        node = kind.definition.node if kind.definition else None
-        return libraries.parsed_switches(node, self.given) if isinstance(node, ast.ClassDef) else {}
 
     def _is_training_arguments(self, kind: Value) -> bool:
         node = kind.definition.node if kind.definition else None

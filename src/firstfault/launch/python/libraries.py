@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import ast
 import re
 import sys
 from contextlib import suppress
 from typing import Any
 
 from firstfault.launch.commands.options import ParsedOptions, word_set
+from firstfault.launch.python.argument_classes import TRUTH
 from firstfault.launch.python.values import Call, TrainingScript, Value
 from firstfault.launch.text import Word
 
@@ -72,7 +72,6 @@ _DISTRIBUTED = re.compile(
     r"(?:torch\.distributed(?:\.distributed_c10d)?|dist|deepspeed\.comm)\.\w+"
 )
 _TRAINING_ARGUMENTS = re.compile(r"\w*TrainingArguments|(?:SFT|DPO|GRPO|KTO|ORPO|Reward)Config")
-_TRUTH = {"true": True, "yes": True, "false": False}
 _CHANGES_ARGUMENTS = re.compile(r"setattr\(|__dict__|set_defaults|vars\(\w+\)(?:\.update|\[)")
 _OF_A_MATRIX = re.compile(r"\b(?:q?lora|low.rank|adapter|matri[xc]|svd|powersgd)", re.IGNORECASE)
 
@@ -237,7 +236,9 @@ def _parsed(declaration: Call, flags: list[str], given: ParsedOptions) -> Value:
     """The value that argparse gives to one declared flag."""
     action = declaration.constant("action", "store")
     kind = declaration.keywords.get("type")
-    convert = {"int": int, "float": float, "str": str}.get(kind.name if kind else "str")
+    convert = {"int": int, "float": float, "str": str, "pathlib.Path": str}.get(
+        kind.name if kind else "str"
+    )
     flag = next((flag for flag in flags if flag in given), None)
     if flag and action in ("store_true", "store_false"):
         return Value.of(action == "store_true", given.span(flag))
@@ -254,38 +255,6 @@ def _parsed(declaration: Call, flags: list[str], given: ParsedOptions) -> Value:
     return Value() if default is None or is_converted else default
 
 
-def parsed_switches(dataclass: ast.ClassDef, given: ParsedOptions) -> dict[str, Value]:
-    """The fields with a default of True or False, as HfArgumentParser sets them from `given`."""
-    changed = {
-        node.attr
-        for node in ast.walk(dataclass)
-        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
-    }
-    fields = {}
-    for node in dataclass.body:
-        if not isinstance(node, ast.AnnAssign) or not isinstance(node.target, ast.Name):
-            continue
-        name, default = node.target.id, node.value
-        if isinstance(default, ast.Call):
-            default = next((each.value for each in default.keywords if each.arg == "default"), None)
-        if (
-            name in changed
-            or not isinstance(default, ast.Constant)
-            or type(default.value) is not bool
-        ):
-            continue
-        may_be_given = any(
-            full.startswith(each) for each in given.values for full in (name, f"no_{name}")
-        )
-        if name in given:
-            fields[name] = Value.of(
-                _TRUTH.get((given.text(name) or "").lower(), ...), given.span(name)
-            )
-        elif given.complete and not may_be_given:
-            fields[name] = Value.of(default.value)
-    return fields
-
-
 def training_arguments(given: ParsedOptions, *, has_defaults: bool) -> Call:
     """The TrainingArguments that these flags make. A subclass may have other defaults."""
     keywords = {name: _typed(word, given, name) for name, word in given.values.items()}
@@ -300,7 +269,7 @@ def training_arguments(given: ParsedOptions, *, has_defaults: bool) -> Call:
 
 def _typed(word: Word, given: ParsedOptions, name: str) -> Value:
     """A flag's value as the bool, number or text that it looks like."""
-    value: Any = ... if word.known is None else _TRUTH.get(word.text.lower(), word.text)
+    value: Any = ... if word.known is None else TRUTH.get(word.text.lower(), word.text)
     for convert in (float, int) if isinstance(value, str) else ():
         with suppress(ValueError):
             value = convert(word.text)

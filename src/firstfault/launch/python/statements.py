@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -246,8 +247,25 @@ class _StatementInterpreter(ExpressionInterpreter):
             self._leave("exit", node)
 
     def _If(self, node: ast.If) -> None:
-        test = self.value(node.test)
+        test, first = self.value(node.test), len(self.script.calls)
+        is_optional = None in test.truth and self._tests_setting(node.test)
         self._branch(test, self.span(node.test), node.body, node.orelse)
+        for call in self.script.calls[first:] if is_optional else ():
+            call.is_optional = True
+
+    def _tests_setting(self, test: ast.expr) -> bool:
+        """Whether a part of the test is an unknown switch, which a launch may leave off."""
+        if isinstance(test, ast.BoolOp):
+            return any(map(self._tests_setting, test.values))
+        if isinstance(test, ast.UnaryOp):
+            return self._tests_setting(test.operand)
+        if isinstance(test, ast.Compare):
+            is_order = isinstance(test.ops[0], ast.Lt | ast.LtE | ast.Gt | ast.GtE)
+            return not is_order and self._tests_setting(test.left)
+        if isinstance(test, ast.Call):
+            return bool(re.match(r"os\.(?:getenv|environ)(?!.*RANK)", self.span(test).text))
+        is_plain = re.fullmatch(r"[\w.]+", self.span(test).text)
+        return bool(is_plain) and self.value(test).by_rank == (..., ...)
 
     def _branch(
         self, test: Value, span: Span, taken: Sequence[ast.stmt], other: Sequence[ast.stmt]

@@ -105,6 +105,7 @@ class Call:
     guard: Span | None = None  # the test that keeps one of the two ranks away
     is_run: bool = True  # False in a function that the script itself never calls
     is_caught: bool = False  # an exception from it would be swallowed
+    is_optional: bool = False  # it is under a test on a setting whose value is unknown
     is_imported: bool = False  # False for a name that a pasted fragment never imports
     bases: tuple[str, ...] = ()  # for a class of the script's own
     order: int = 0  # its index in `TrainingScript.calls`

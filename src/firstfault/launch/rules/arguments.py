@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import ast
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,16 +11,19 @@ from typing import Any, NamedTuple, NoReturn
 
 from firstfault.launch.configs.tree import MalformedError
 from firstfault.launch.job import JobSpec
+from firstfault.launch.python.argument_classes import TRAINING_FIELDS, fields_of
 from firstfault.launch.python.libraries import declarations, flags_of
-from firstfault.launch.python.statements import read_script
-from firstfault.launch.python.values import Call, TrainingScript
-from firstfault.launch.rules.problem import Problems, closest_name, error
-from firstfault.launch.text import Word
+from firstfault.launch.python.statements import parse_python, read_script
+from firstfault.launch.python.values import Call, TrainingScript, Value
+from firstfault.launch.rules.problem import LintProblem, Problems, closest_name, error
+from firstfault.launch.text import Word, split_at_unknowns
 from firstfault.model.errors import InputError
 
 _DEEPSPEED_FLAGS = {"deepspeed": 0, "deepscale": 0, "deepspeed_config": 1, "deepscale_config": 1}
 _SWITCHES = ("store_true", "store_false", "store_const", "append_const", "count", "version", "help")
+_TRAINING_CLASS = r"transformers\.(?:\w+\.)?(?:Seq2Seq)?TrainingArguments"
 _PLAIN_KEYWORDS = {"prog", "description", "usage", "epilog", "formatter_class", "add_help"}
+_USES_ARGV = re.compile(r"len\(sys\.argv|import .*\bargv|sys\.argv(?!\)|\[0\]|\[1:\]\))")
 _MOST_FLAGS = 3  # reported for one launch
 
 
@@ -32,8 +36,19 @@ class ScriptParser(NamedTuple):
     has_deepspeed_flags: bool
 
 
+def _reads_command_line(parse: Call) -> bool:
+    given = parse.argument("args", 0)
+    return (
+        not given
+        or given.constant is None
+        or bool(given.span and given.span.text == "sys.argv[1:]")
+    )
+
+
 def _parser_of(script: TrainingScript) -> ScriptParser | None:
-    parses = [c for c in script.calls_to("parse_args", "parse_known_args") if not c.arguments]
+    parses = [
+        c for c in script.calls_to("parse_args", "parse_known_args") if _reads_command_line(c)
+    ]
     made = parses[0].receiver.made_by("ArgumentParser") if parses and parses[0].receiver else None
     if len({call.span for call in parses}) != 1 or not made or made.bases:
         return None
@@ -51,13 +66,13 @@ def _parser_of(script: TrainingScript) -> ScriptParser | None:
     written = re.findall(r"(?m)^[^#\n]*\.add_argument\b", script.source.text)
     is_whole &= len(written) == len({call.span for call in declared})
     is_whole &= all(c.complete and ... not in (a.constant for a in c.arguments) for c in declared)
-    is_whole &= "argv" not in script.source.text and "args" not in parses[0].keywords
+    is_whole &= not _USES_ARGV.search(script.source.text)
     return ScriptParser(parses[0], declared, is_whole, bool(takers))
 
 
 def _imported_parser(job: JobSpec) -> ScriptParser | None:
     """The parser of a function in one of the user's modules, which the script surely calls."""
-    for call in job.calls if job.modules and "argv" not in job.code else ():
+    for call in job.calls if job.modules and not _USES_ARGV.search(job.code) else ():
         is_bare = call.is_imported and call.surely_runs and not (call.arguments or call.keywords)
         module = call.name.rpartition(".")[0]
         source = job.modules.source_of(module) if job.modules and is_bare else None
@@ -192,30 +207,92 @@ def refused_arguments(job: JobSpec) -> Problems:
     parser = _rebuilt(found, sees_all=sees_all)
     if not parser:
         return
-    # Importing some libraries takes their own flags off the command line, so each is looked at.
     try:
         _, extra = parser.parse_known_args([word.text for word in words])
     except _RefusedError as refusal:
-        message = re.sub(r"[\ue000-\uf8ff]", "...", str(refusal))
+        message = "...".join(split_at_unknowns(str(refusal)))
         named = (w for w in words if re.search(rf"(?<![\w-]){re.escape(w.text)}[:/ ]", message))
         place = next((word for word in named if word.text.startswith("-")), launch.script_words[0])
-        spans = place.span, found.parse.span
-        is_wrong = job.is_script_sure
-        yield error("bad-argument/refused", *spans, certain=is_wrong, message=message)
+        yield _refused(place, message, found.parse, job)
         return
+    left = [w for w in words if w.text in extra and found.parse.method == "parse_args"]
     known = [flag for call in found.declared for flag in flags_of(call)]
-    unknown = [word.partition("=")[0] for word in words if word.text in extra]
-    flags = [word for word in unknown if re.fullmatch(r"--[\w.-]+", word.text)]
-    for flag in flags[:_MOST_FLAGS] if found.parse.method == "parse_args" else ():
-        yield error(
-            "bad-argument/not-in-script",
-            flag.span,
-            found.parse.span,
-            suggest=closest_name(flag.text, known),
-            certain=job.is_script_sure,
-            flag=flag.text,
-            script=job.script.source.name,
-        )
+    flags = [
+        word.partition("=")[0] for word in left if re.match(r"--?[A-Za-z][\w.-]*(?:=|$)", word.text)
+    ]
+    for flag in flags[:_MOST_FLAGS]:
+        yield _unknown_flag(flag, closest_name(flag.text, known), found.parse, job)
+    stray = [word for word in left if word.text.strip()]
+    if stray and not flags and all(word.known is not None for word in words):
+        yield _refused(stray[-1], f"no argument takes {stray[-1].text!r}", found.parse, job)
+
+
+def _refused(word: Word, message: str, parse: Call, job: JobSpec) -> LintProblem:
+    spans = word.span, parse.span
+    return error("bad-argument/refused", *spans, certain=job.is_script_sure, message=message)
+
+
+def _unknown_flag(flag: Word, meant: str | None, parse: Call, job: JobSpec) -> LintProblem:
+    spans, values = (
+        (flag.span, parse.span),
+        {"flag": flag.text, "script": parse.span and parse.span.source.name},
+    )
+    return error(
+        "bad-argument/not-in-script", *spans, suggest=meant, certain=job.is_script_sure, **values
+    )
+
+
+def _class_fields(kind: Value, job: JobSpec) -> set[str] | None:
+    """The fields of a class that HfArgumentParser is given, or None if some may be unseen."""
+    if re.fullmatch(_TRAINING_CLASS, kind.name):
+        return set(TRAINING_FIELDS)
+    module, _, name = kind.name.rpartition(".")
+    source = job.modules.source_of(module) if job.modules and module else None
+    nodes: list[ast.stmt] = [kind.definition.node] if kind.definition else []
+    if source:
+        with suppress(MalformedError, InputError):
+            nodes = [n for n in parse_python(source).body if getattr(n, "name", "") == name]
+    if len(nodes) != 1 or not isinstance(node := nodes[0], ast.ClassDef):
+        return None
+    text = source.text if source else job.code
+    # A base that is imported under this name from elsewhere, or that is redefined, has more.
+    is_stock = not re.search(r"(?m)^from (?!transformers).* import .*TrainingArguments", text)
+    bases = [ast.unparse(base).removeprefix("transformers.") for base in node.bases]
+    is_stock &= all(f"class {base}" not in text or base == node.name for base in bases)
+    if bases and not (
+        is_stock and all(re.fullmatch(_TRAINING_CLASS, f"transformers.{b}") for b in bases)
+    ):
+        return None
+    return None if "aliases" in text else {*fields_of(node), *(TRAINING_FIELDS if bases else ())}
+
+
+def unused_by_dataclasses(job: JobSpec) -> Problems:
+    """Find flags that are no field of the dataclasses that HfArgumentParser fills."""
+    parses = job.calls_to("parse_args_into_dataclasses")
+    if len(parses) != 1 or parses[0].arguments or parses[0].keywords or parses[0].is_caught:
+        return
+    parse, words = parses[0], job.launch.script_words[1:]
+    made = parse.receiver.call if parse.receiver else None
+    if not made or not made.name.startswith("transformers.") or not made.arguments:
+        return
+    if not parse.is_run or re.search(
+        r"add_argument|sys\.argv *[+.=]|sys\.argv\[.*\] *=[^=]", job.code
+    ):
+        return
+    kinds = (made.arguments[0].items or {0: made.arguments[0]}).values()
+    classes = [_class_fields(kind, job) for kind in kinds]
+    if None in classes or any(word.text.endswith((".json", ".yaml")) for word in words[:1]):
+        return
+    fields = {name for each in classes for name in each or ()}
+    names = {*fields, *(f"no_{name}" for name in fields), "help"}
+    flags = [word.partition("=")[0] for word in words if re.match(r"--[\w-]+(?:=|$)", word.text)]
+    typed = {flag.text[2:].replace("-", "_"): flag for flag in flags}
+    unknown = [name for name in typed if not any(each.startswith(name) for each in names)]
+    for name in unknown[:_MOST_FLAGS]:
+        meant = closest_name(name, fields)
+        problem = _unknown_flag(typed[name], meant and f"--{meant}", parse, job)
+        # A newer transformers, or a fork, may have a field unlike any that we know.
+        yield problem.at_most_warning() if fields >= TRAINING_FIELDS and not meant else problem
 
 
 def _is_many(word: Word) -> bool:
@@ -223,4 +300,4 @@ def _is_many(word: Word) -> bool:
     return bool(word.span and re.search(r"(?i)[@*]|args|opt|flags|extra", word.span.text))
 
 
-RULES = (local_rank_flag, refused_arguments)
+RULES = (local_rank_flag, refused_arguments, unused_by_dataclasses)

@@ -141,7 +141,7 @@ def collective_on_some_ranks(job: JobSpec) -> Problems:
         }[call.reach[1] is False, libraries.is_collective(call)]
         is_stage_known = call.method != "save_16bit_model" or job.zero_stage == 3
         waits = always or (call.surely_runs and is_stage_known)
-        is_wrong = call.is_run and waits and not job.script.is_partial
+        is_wrong = call.is_run and waits and not job.script.is_partial and not call.is_optional
         yield error(wording, call.span, call.guard, certain=is_wrong, call=call.method)
 
 

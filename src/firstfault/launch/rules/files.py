@@ -11,14 +11,16 @@ from firstfault.launch.commands.options import word_set
 from firstfault.launch.inputs import path_key, source_from
 from firstfault.launch.job import JobSpec
 from firstfault.launch.project import Absence, Project, Surroundings, names_in
-from firstfault.launch.python.libraries import package
-from firstfault.launch.python.modules import Import, Unresolved, names_bound_in
+from firstfault.launch.python.libraries import is_in_other_file, package
+from firstfault.launch.python.modules import Import, LocalModules, Unresolved, names_bound_in
+from firstfault.launch.python.values import Call, Value
 from firstfault.launch.rules.problem import LintProblem, Problems, closest_name, error
 from firstfault.launch.text import Span, Word, span_of
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".json", ".gin", ".py")
 _CONFIG_FLAG = re.compile(r"--(?![\w-]*(?:out|save|dump))[\w-]*(?:config|cfg|recipe|deepspeed)")
 _READERS = word_set("open io.open omegaconf.OmegaConf.load toml.load")
+_MAY_WRITE = re.compile("open|write|save|dump|to_|copy|move|download|retrieve|touch")
 # What a build writes: `_C`, `_version`, `messages_pb2`, `fused_kernels_cuda`.
 _BUILT = re.compile(r"^_|version|_pb2|cuda|cpp|cython|_ext\b|_op\b|^lib|^git_|build")
 # Installed packages whose names are close to those that people give their own files.
@@ -33,7 +35,9 @@ def absent_script(word: Word, surroundings: Surroundings) -> Problems:
     # A command may be typed in a folder that has nothing to do with it; a script names its own.
     is_named = (surroundings.folders[0] / word.text).is_absolute()
     problem = _not_found("script-not-found/absent", word.text, word.span, absence)
-    if absence.meant or (absence.is_placed and (absence.has_like or is_named)):
+    if absence.may_start_there:
+        yield problem.at_most_warning()
+    elif absence.meant or (absence.is_placed and (absence.has_like or is_named)):
         yield problem
     elif absence.is_nowhere and absence.has_like and word.text.endswith(".py"):
         yield problem.at_most_warning()
@@ -58,12 +62,18 @@ def script(job: JobSpec) -> Problems:
         return
     parent, _, name = launch.script.rpartition(".")
     folders = (each.joinpath(*parent.split(".")) for each in job.folders if parent)
-    folder = next((each for each in folders if "__init__.py" in names_in(each)), None)
+    folder = next((each for each in folders if _is_package(each, name)), None)
     if launch.script.endswith(".py") and not job.script and (not folder or "/" in launch.script):
         right = launch.script.removesuffix(".py").removeprefix("./").replace("/", ".")
         yield error("module-not-found/path-as-module", word.span, suggest=right, module=word.text)
     elif folder and name not in map(package, names_in(folder)):
         yield _absent_module(word.span, launch.script, name, folder)
+
+
+def _is_package(folder: Path, module: str) -> bool:
+    """Whether `module` is looked for there. A bare folder may share its name with a package."""
+    names = names_in(folder)
+    return "__init__.py" in names or bool(closest_name(f"{module}.py", names, 0.85))
 
 
 def _absent_module(span: Span | None, module: str, name: str, folder: Path) -> LintProblem:
@@ -85,17 +95,29 @@ def _named_configs(job: JobSpec) -> Iterator[tuple[Word, bool]]:
             yield value, flag.text.startswith("--deepspeed")
 
 
+def _path_read_by(call: Call) -> Value | None:
+    """The path that the call opens for reading, if it is such a call."""
+    path, mode = call.argument("file", 0), call.constant("mode", "r", 1)
+    if call.method in ("open", "read_text", "read_bytes") and call.receiver and not call.name:
+        made = call.receiver.made_by("Path")
+        path = made.arguments[0] if made and len(made.arguments) == 1 else call.receiver
+        mode = call.constant("mode", "r", 0) if call.method == "open" else "r"
+    elif call.name not in _READERS:
+        return None
+    return path if mode in ("r", "rb", "rt") else None
+
+
 def _opened_files(job: JobSpec) -> Iterator[Word]:
-    """The paths that the script surely opens for reading."""
+    """The paths that the script surely reads, and that it cannot have written first."""
     tests_first = re.search(r"exists\(|isfile\(|is_file\(|chdir\(", job.code)
-    written = set()
+    written: set[object] = set()
     for call in () if tests_first else job.calls:
-        path = call.arguments[0] if call.arguments else None
-        is_read = call.name in _READERS and call.constant("mode", "r", 1) in ("r", "rb", "rt")
-        if is_read and path and isinstance(path.constant, str) and call.surely_runs:
+        path = _path_read_by(call)
+        if path and isinstance(path.constant, str) and call.surely_runs:
             yield from [Word.of(path.constant, path.span)] * (path.constant not in written)
-        else:
-            written |= {each.constant for each in (*call.arguments, *call.keywords.values())}
+        elif _MAY_WRITE.search(call.method) or is_in_other_file(call):
+            given = (call.receiver, *call.arguments, *call.keywords.values())
+            written |= {each.constant for each in given if each}
 
 
 def inputs(job: JobSpec) -> Problems:
@@ -117,7 +139,11 @@ def inputs(job: JobSpec) -> Problems:
             continue
         # A program may look for its config in a folder of its own.
         absence = (start or surroundings._replace(is_folder_known=False)).absence(word.text)
-        if absence and (absence.meant or (absence.is_placed and absence.has_like and is_config)):
+        if (
+            absence
+            and not absence.may_start_there
+            and (absence.meant or (absence.is_placed and absence.has_like and is_config))
+        ):
             yield _not_found("file-not-found/absent", word.text, word.span, absence)
 
 
@@ -132,7 +158,7 @@ def imports(job: JobSpec) -> Problems:
     modules, project = job.modules, job.surroundings.project
     if not modules or not project or not job.script:
         return
-    for unresolved in modules.unresolved:
+    for unresolved in (*modules.unresolved, *_absent_functions(job, modules)):
         statement, name, place, source = unresolved
         if _may_resolve_elsewhere(unresolved, job, project):
             continue
@@ -146,6 +172,27 @@ def imports(job: JobSpec) -> Problems:
             yield _absent_module(statement.span, module, name, place)
     for statement in modules.foreign:
         yield from _foreign_import(statement, job, project)
+
+
+def _absent_functions(job: JobSpec, modules: LocalModules) -> Iterator[Unresolved]:
+    """Each `module.function()` that surely runs, of a module that defines no such name."""
+    for call in job.calls:
+        module, _, name = call.name.rpartition(".")
+        is_plain = call.is_imported and call.surely_runs and "." not in module
+        source = modules.source_of(module) if is_plain else None
+        bound = (
+            names_bound_in(source) if source and not source.name.endswith("__init__.py") else None
+        )
+        if (
+            source
+            and call.span
+            and bound is not None
+            and name not in bound
+            and f".{name} =" not in job.code
+        ):
+            yield Unresolved(
+                Import(module, (name,), call.span, True), name, Path(source.name), source
+            )
 
 
 def _may_resolve_elsewhere(unresolved: Unresolved, job: JobSpec, project: Project) -> bool:
@@ -167,7 +214,10 @@ def _may_resolve_elsewhere(unresolved: Unresolved, job: JobSpec, project: Projec
     is_beside = home.absolute() == Path(job.script.source.name).parent.absolute()
     if is_beside and not is_bare and "sys.path.insert" not in job.code:
         return False
-    is_shared = is_bare and not source and not closest_name(name, map(package, names_in(folder)))
+    is_shared = is_bare and not source and not _is_package(folder, name)
+    if is_shared and statement.names and name not in statement.names:
+        files = (folder / each for each in names_in(folder) if each.endswith(".py"))
+        is_shared = not any(_defines(file, set(statement.names), top) for file in files)
     return is_shared or len(project.named(top) + project.named(f"{top}.py")) > 1
 
 

@@ -97,5 +97,9 @@ def slip_of(name: str, names: Iterable[str]) -> str | None:
 
     typed = name[:100].upper().replace("_", "")
     plain = {each.replace("_", ""): each for each in sorted(names)}
-    near = (each for key, each in plain.items() if len(key) > 6 and variants(key) & variants(typed))
+    near = (
+        each
+        for key, each in plain.items()
+        if variants(key) & variants(typed) and (len(key) > 6 or sorted(key) == sorted(typed))
+    )
     return plain.get(typed) or next(near, None)

@@ -61,36 +61,68 @@ def _has_known_environment(job: JobSpec) -> bool:
     return bool(is_started) and not job.surroundings.has_unseen_variables
 
 
-def _required(job: JobSpec) -> Iterator[tuple[str, Call]]:
-    """Each variable without which the script surely raises, with the call that reads it."""
+def _reads(job: JobSpec) -> Iterator[tuple[str, Call, bool]]:
+    """Each variable that the script surely reads, the call, and whether it raises without it."""
     for call in job.calls:
-        name = call.arguments[0].constant if call.name == READ_VARIABLE else None
-        if isinstance(name, str) and name.isidentifier() and call.surely_runs:
-            yield name, call
+        is_read = call.name in (READ_VARIABLE, "os.getenv", "os.environ.get") and call.arguments
+        name = call.arguments[0].constant if is_read else None
+        if isinstance(name, str) and name.isidentifier() and call.surely_runs and call.span:
+            is_converted = job.code.endswith("int(", 0, call.span.start)
+            has_default = call.arguments[1:] or call.keywords
+            yield name, call, call.name == READ_VARIABLE or (is_converted and not has_default)
+
+
+def misspelt_variables(job: JobSpec) -> Problems:
+    """Find a variable that the script reads, and that is one slip away from a launcher's."""
+    for name, call, raises in _reads(job) if job.launch.launcher != "other" else ():
+        meant = slip_of(name, _NAMES) if name not in {*_NAMES, *job.launch.environment} else None
+        # One that is read beside the right one is another platform's.
+        is_extra = not raises and re.search(f"[\"']{meant}[\"']", job.code)
+        if meant and not is_extra and not _may_be_set(name, job, call):
+            written, values = call.arguments[0].span, {"name": name, "meant": meant}
+            right = written and written.text.replace(name, meant)
+            wording = "launcher-variable-missing/misspelt"
+            yield error(wording, written, suggest=right, certain=raises, **values)
 
 
 def unset_variables(job: JobSpec) -> Problems:
-    """Find `os.environ[NAME]` for a name that is misspelt, or that another launcher would set."""
+    """Find a variable that the script needs, and that only another launcher would set."""
     provided, launch = _provided(job), job.launch
     # A script that looks whether it has a launcher may leave before it reads the rest.
-    looks_first = re.search(r"""in os\.environ|(?:\.get|getenv)\(["']\w*(?:RANK|SIZE)""", job.code)
-    for name, call in _required(job) if provided is not None else ():
-        if name in (provided or ()) or _may_be_set(name, job, call):
+    looks_first = re.search(
+        r"""in os\.environ|if .*(?:\.get|getenv)\(["']\w*(?:RANK|SIZE)""", job.code
+    )
+    if provided is None or looks_first or job.surroundings.has_unseen_variables:
+        return
+    for name, call, raises in _reads(job):
+        if name not in _NAMES - provided or _may_be_set(name, job, call):
             continue
-        written = call.arguments[0].span
-        if name not in _NAMES and (meant := slip_of(name, _NAMES)):
-            right = written and written.text.replace(name, meant)
-            wording = "launcher-variable-missing/misspelt"
-            yield error(wording, written, suggest=right, name=name, meant=meant)
-        elif name in _NAMES and _has_known_environment(job) and not looks_first:
-            starter = launch.wrapper("srun", "mpirun")
-            by = launch.launcher if launch.has_launcher or not starter else starter.name
-            spans = call.span, launch.span
-            wording = "launcher-variable-missing/not-set"
-            if launch.has_launcher:
-                wording = "launcher-variable-missing/other-launcher"
-            yield error(wording, *spans, certain=not _has_hooks(job), name=name, launcher=by)
-            return
+        spans, starter = (call.span, launch.span), launch.wrapper("srun", "mpirun")
+        if (
+            raises
+            and launch.has_launcher
+            and (name not in _EXPECTED or _has_known_environment(job))
+        ):
+            wording = "launcher-variable-missing/other-launcher"
+            yield error(wording, *spans, name=name, launcher=launch.launcher)
+        elif launch.has_launcher or not _has_known_environment(job):
+            continue
+        elif raises:
+            values = {"name": name, "launcher": starter.name if starter else "python"}
+            yield error(
+                "launcher-variable-missing/not-set", *spans, certain=not _has_hooks(job), **values
+            )
+        elif name == "RANK" and starter and job.has_several_processes and _knows_only_torchrun(job):
+            yield warning("launcher-variable-missing/default", *spans, launcher=starter.name)
+        else:
+            continue
+        return
+
+
+def _knows_only_torchrun(job: JobSpec) -> bool:
+    others = "SLURM_|PMI_|mpi4py"
+    is_joined = any(call.surely_runs for call in job.calls_to("init_process_group"))
+    return is_joined and not re.search(others, job.code) and not job.other_code_may(others)
 
 
 def _has_hooks(job: JobSpec) -> bool:
@@ -122,4 +154,4 @@ def no_launcher(job: JobSpec) -> Problems:
                 break
 
 
-RULES = (unset_variables, no_launcher)
+RULES = (misspelt_variables, unset_variables, no_launcher)

@@ -14,7 +14,15 @@ from firstfault.launch.rules.problem import LintProblem, Problems, error, note, 
 from firstfault.launch.text import BATCH_NODE_ID, PROBABLY_EMPTY, Word
 from firstfault.model.words import counted
 
-_COUNTS = ("nodes", "ntasks", "ntasks_per_node", "cpus_per_task", "gpus", "gpus_per_node")
+_COUNTS = (
+    "nodes",
+    "ntasks",
+    "ntasks_per_node",
+    "cpus_per_task",
+    "gpus",
+    "gpus_per_node",
+    "gpus_per_task",
+)
 
 
 def launcher_outside_srun(job: JobSpec) -> Problems:

@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 from tree_sitter import Node
@@ -329,7 +330,8 @@ def _change_folder(target: Word, state: ShellState) -> None:
     moved = (folder / target.text for folder in state.folders if target.known)
     found = tuple(dict.fromkeys(filter(os.path.isdir, moved)))
     is_start = target.span and re.search("SUBMIT_DIR|O_WORKDIR|SUBCWD", target.span.text)
-    if found and target.text.startswith("/"):
+    is_named = len(found) == 1 and target.text.strip("./") and state.whereabouts != "lost"
+    if found and (target.text.startswith("/") or is_named):
         state.whereabouts = "known"
     elif not found and not (is_start and target.text == UNKNOWN):
         state.whereabouts = "lost"
@@ -357,6 +359,11 @@ def evaluate_test(written: Sequence[Word], state: ShellState) -> bool | None:
         result = evaluate_test(written[1:], state)
         return None if result is None else not result
     words = [expand_whole(word, state) for word in written]
+    state.tested.update(
+        path.text.rpartition("/")[2]
+        for flag, path in pairwise(words)
+        if re.fullmatch("-[efrsx]", flag.text)
+    )
     # A script that tests a variable is ready for it to be empty.
     tested = (
         each for each, word in zip(written, words, strict=True) if PROBABLY_EMPTY in word.text

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,10 +14,11 @@ from tree_sitter import Node
 from firstfault.launch.commands.launch import Launch, Wrapper
 from firstfault.launch.commands.options import ParsedOptions, read_options
 from firstfault.launch.commands.prefixes import (
-    holds_launch,
+    launch_in_string,
     start_of_launch,
     unknown_wrapper,
     unwrap_any,
+    why_partly_read,
     why_unread,
 )
 from firstfault.launch.commands.reader import describe_launch, launcher_of
@@ -175,12 +177,7 @@ class _Tracer:
             variables = batch_variables(request, source.text)
             state.variables.update(variables)
             state.exported.update(name for name, word in variables.items() if word.known)
-        if state.allocation:
-            named = set(re.findall(r"\$\{?(SLURM_\w+)", source.text)) - JOB_VARIABLES
-            misspelt = (
-                name for name in named - state.variables.keys() if slip_of(name, JOB_VARIABLES)
-            )
-            state.variables.update(dict.fromkeys(misspelt, Word.of(PROBABLY_EMPTY)))
+        state.variables.update(dict.fromkeys(_misspelt_in(source, state), Word.of(PROBABLY_EMPTY)))
         # A scheduler runs a copy of its batch script, in a folder of its own.
         is_copy = state.role == "batch" and not state.wrappers and submitted
         state.script = self._path_of(source) if not is_copy else None
@@ -294,14 +291,25 @@ class _Tracer:
             self.run_code(Word.at(Span(source, 0, len(source.text))), state, source)
             state.script, state.ended = outer, False
         else:
+            self._note_unfound(words[0], state)
             state.forget_all()
+
+    def _note_unfound(self, script: Word, state: ShellState) -> None:
+        if path_key(script) not in self.files.written:
+            self.trace.unfound.append((script, self._surroundings(state, state.wrappers)))
 
     def start(self, words: list[Word], state: ShellState, statement: SimpleCommand) -> None:
         """Follow a program that the shell starts: another shell, a launcher or anything else."""
         unwrapped = unwrap_any(words, state.environment())
         if self._enter_shell(unwrapped, state, statement):
             return
-        if launcher_of(unwrapped.command) == "other":
+        is_other = launcher_of(unwrapped.command) == "other"
+        if is_other and (code := launch_in_string(unwrapped.command)):
+            inner = state.child({}, (*unwrapped.wrappers, unknown_wrapper(unwrapped.command[0])))
+            inner.variables, inner.role, inner.whereabouts = {}, "unknown", "lost"
+            self.trace.reaches_other_nodes |= _may_reach_other_nodes(words, unwrapped)
+            self.run_code(code, inner, object())
+        elif is_other:
             self._skip(statement.text.span or words[0].span, why_unread(unwrapped))
             self.trace.reaches_other_nodes |= _may_reach_other_nodes(words, unwrapped)
         elif len(self.trace.launches) >= MOST_LAUNCHES:
@@ -318,6 +326,7 @@ class _Tracer:
             state.folders,
             state.whereabouts == "known",
             tuple(self.trace.commands),
+            frozenset(state.tested),
             state.has_unseen_variables,
         )
 
@@ -339,7 +348,7 @@ class _Tracer:
                 around,
                 tuple(self.history),
             )
-            self._skip(launch.span, _why_partly_read(launch))
+            self._skip(launch.span, why_partly_read(launch))
             self.trace.launches.append(start)
             self.last_launch = statement.text
             self.trace.launch_texts.append(statement.text)
@@ -366,18 +375,34 @@ class _Tracer:
             return False
         if code:
             self.run_code(code, inner, object())
-        elif words and (source := self.files.named(words[0], state.folders)):
-            inner.arguments = words[1:]
-            self.run_script(source, inner, sbatch)
-        elif words and (start := start_of_launch(words)):
+            return True
+        launches, source = (
+            len(self.trace.launches),
+            words and self.files.named(words[0], state.folders),
+        )
+        if source:
+            self.run_script(source, replace(inner.copy(), arguments=words[1:]), sbatch)
+        # A script that is handed a launch, and is not seen to start it, is an unknown wrapper.
+        if words and len(self.trace.launches) == launches and (start := start_of_launch(words)):
             inner.wrappers += (unknown_wrapper(words[0]),)
             self.start(words[start:], inner, statement)
-        else:
+        elif not source:
             self.trace.reaches_other_nodes |= any(w.name in MULTI_NODE_WRAPPERS for w in wrappers)
             self._skip(statement.text.span, "the script that it starts was not read")
-            if words and path_key(words[0]) not in self.files.written:
-                self.trace.unfound.append((words[0], self._surroundings(inner, inner.wrappers)))
+            if words:
+                self._note_unfound(words[0], inner)
         return True
+
+
+def _misspelt_in(source: SourceText, state: ShellState) -> set[str]:
+    """The variables that a script uses by a slip, for Slurm's or for an unused one of its own."""
+    used = set(re.findall(r"\$\{?([A-Za-z_]\w*)", source.text))
+    mentions = Counter(re.findall(r"\w+", source.text))
+    assigned = set(re.findall(r"(?m)^\s*(\w+)=", source.text))
+    meant = {name for name in assigned if mentions[name] == 1}
+    meant |= JOB_VARIABLES if state.allocation else set()
+    unset = used - JOB_VARIABLES - state.variables.keys() - assigned_in(source.text)
+    return {name for name in unset if slip_of(name, meant)}
 
 
 def _may_change_folder(wrapper: Wrapper) -> bool:
@@ -385,20 +410,6 @@ def _may_change_folder(wrapper: Wrapper) -> bool:
     is_elsewhere = wrapper.name in (*CONTAINERS, *REMOTE, REPLICAS, UNKNOWN_WRAPPER)
     flags = wrapper.options.values
     return is_elsewhere or any(re.match("chdir|container|environment", flag) for flag in flags)
-
-
-def _why_partly_read(launch: Launch) -> str | None:
-    """What keeps the rules from judging the whole of a launch, if anything does."""
-    if (wrapper := launch.wrapper(UNKNOWN_WRAPPER)) and wrapper.span:
-        return f"lint does not know what {wrapper.span.text} does to the launch"
-    if not launch.has_launcher:
-        is_passed_on = holds_launch(launch.script_words[1:])
-        return "lint does not know what the script does to the launch" if is_passed_on else None
-    options = launch.options
-    is_unseen = launch.has_unseen_flags if launch.launcher == "accelerate" else not options.complete
-    if is_unseen and not options.unknown:
-        return f"some arguments of {launch.launcher} are known only when the job runs"
-    return None
 
 
 def _may_reach_other_nodes(words: Sequence[Word], unwrapped: UnwrappedCommand) -> bool:

@@ -39,8 +39,9 @@ OF_EACH_TASK = (*_NODE_IDS, "SLURM_LOCALID", "HOSTNAME", "SLURMD_NODENAME", *TAS
 _NAME = re.compile(r"[A-Za-z_]\w*|[0-9@*#?$!-]", re.ASCII)
 _PARAMETER = re.compile(r"(#?)([A-Za-z_]\w*|\d+|[@*])(?:\[([^]]*)\])?(:?[-=+?]|\Z)", re.ASCII)
 _RANDOM = re.compile(r"\s*(?:shuf\b|uuidgen\b|date +['\"]?\+\S*%[sSN])|.*\bRANDOM\b")
-_OPTIONAL_FLAG = re.compile(
-    r"--(?![\w-]*(?:node|task|gpu|gres|het|relative|multi|export|chdir|kill))[\w-]+(?:=\S*)?|-[luv]"
+_OPTIONAL_FLAGS = re.compile(
+    r"\s*(?:(?:--(?![\w-]*(?:node|task|gpu|gres|het|relative|multi|export|chdir|kill))[\w-]+"
+    r"(?:=\S*|\s+[^-\s]\S*)?|-[luv])(?:\s+|\Z))*"
 )
 _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
@@ -71,6 +72,7 @@ class ShellState:
     ended: bool = False
     script: Path | None = None  # the file that is running, if its path is what `$0` gives
     whereabouts: Whereabouts = "guessed"
+    tested: set[str] = field(default_factory=set)  # file names; all shells of a trace share it
     has_unseen_variables: bool = False  # code that could not be read may have exported any
 
     def copy(self) -> ShellState:
@@ -143,6 +145,7 @@ class ShellState:
             in_background=self.in_background,
             on_some_tasks=self.on_some_tasks,
             whereabouts=self.whereabouts,
+            tested=self.tested,
             has_unseen_variables=self.has_unseen_variables,
         )
 
@@ -178,8 +181,8 @@ def _text(value: ShellValue) -> str | list[str]:
 def _either(values: Iterable[ShellValue]) -> Word:
     """The marker for a value that is one of these."""
     texts = (text if isinstance(text, str) else " ".join(text) for text in map(_text, values))
-    words = " ".join(texts).replace(OPTIONAL_FLAGS, "").split()
-    return Word.of(OPTIONAL_FLAGS if all(map(_OPTIONAL_FLAG.fullmatch, words)) else UNKNOWN)
+    are_flags = all(_OPTIONAL_FLAGS.fullmatch(text.replace(OPTIONAL_FLAGS, "")) for text in texts)
+    return Word.of(OPTIONAL_FLAGS if are_flags else UNKNOWN)
 
 
 class _WordPart(NamedTuple):
@@ -291,6 +294,8 @@ def _variable(name: str, state: ShellState) -> ShellValue:
 def _parameter(inner: Word, state: ShellState) -> ShellValue:
     """The value of `${inner}`."""
     found = _PARAMETER.match(inner.text)
+    if state.script and re.fullmatch(r"(?:0|BASH_SOURCE(?:\[0\])?)%/\*", inner.text):
+        return Word.of(str(state.script.parent))
     if not found:
         return Word.of(UNKNOWN)
     length, name, index, action = found.groups()
