@@ -12,7 +12,7 @@ _LATE = 0.085  # of the time, by which a slow rank exceeds its peers
 # After a slowdown, the question is no longer whether something is wrong, but only where.
 _SIGMAS, _SIGMAS_AFTER_CHANGE = 4.0, 2.3
 _NEVER_WAITS = 0.97
-_LEAST_READINGS = 8
+_LEAST_READINGS, _LOOKS_AT_A_GPU = 8, 6
 
 Gaps = dict[Breakdown, float]  # the share of the time for which the others wait for each
 
@@ -44,6 +44,25 @@ def late_on_gpu(job: JobSteps) -> Gaps:
     return dict.fromkeys(ranks, job.extra / job.step)
 
 
+def could_tell(job: JobSteps) -> bool:
+    """Whether the samples so far would have shown it, had one rank caused the slowdown."""
+    rank, gap = job.now[0], job.extra / job.step
+    pooled = min(max(rank.own(), gap / 2), 1 - gap / 2)
+    is_sure = gap >= 2 * _sigmas(job) * _error(pooled, rank.total("samples"))
+    # A GPU that comes late shows only in NCCL's counters and NVML, which are read less often.
+    return is_sure and (not job.rhythm.cuda or rank.total("looks") >= _LOOKS_AT_A_GPU / gap**2)
+
+
+def _sigmas(job: JobSteps) -> float:
+    many = math.sqrt(2 * math.log(max(len(job.now) / 2, 1))) / 2  # of many ranks, some stray far
+    return (_SIGMAS_AFTER_CHANGE if job.before else _SIGMAS) + many
+
+
+def _error(share: float, samples: float) -> float:
+    """The standard error of the difference between two shares that lie around this one."""
+    return math.sqrt(2 * max(share * (1 - share), 0.0) / samples) if samples > 0 else math.inf
+
+
 def _outside_collectives(rank: Breakdown) -> float:
     return 1 - rank.share("inside", "looks")
 
@@ -53,16 +72,17 @@ def _above_peers(job: JobSteps, share: Callable[[Breakdown], float], count: str)
     if len(job.now) < 2:
         return {}
     least = job.extra / job.step / 2 if job.before else _LATE
-    sigmas = _SIGMAS_AFTER_CHANGE if job.before else _SIGMAS
-    sigmas += math.sqrt(2 * math.log(len(job.now) / 2)) / 2  # among many ranks, some stray far
     shares = {each: share(each) for each in job.now}
-    usual, found = median_low(shares.values()), {}
-    for each, own in shares.items():
-        if own - usual >= least and (samples := each.total(count)):
-            pooled = min(max((own + usual) / 2, 0.0), 1.0)
-            if own - usual >= sigmas * math.sqrt(2 * pooled * (1 - pooled) / samples):
-                found[each] = own - usual
-    return found
+    usual, sigmas = median_low(shares.values()), _sigmas(job)
+    # Where ranks take turns to be late, one has had more turns than the others.
+    uneven = median_low([each.unevenness() for each in job.now])
+    turns = 2 * uneven / math.sqrt(job.now[0].total("stretches") or 1)
+    return {
+        each: own - usual
+        for each, own in shares.items()
+        if own - usual >= least
+        if own - usual >= sigmas * math.hypot(_error((own + usual) / 2, each.total(count)), turns)
+    }
 
 
 def _with_idle_gpu(job: JobSteps, gaps: Gaps) -> set[Breakdown]:

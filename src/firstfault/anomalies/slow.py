@@ -10,7 +10,7 @@ from statistics import fmean, median, median_low
 from typing import NamedTuple
 
 from firstfault.anomalies.breakdown import Breakdown, Hotspot, JobSteps, hotspot, places
-from firstfault.anomalies.late_ranks import Gaps, late_on_cpu, late_on_gpu
+from firstfault.anomalies.late_ranks import Gaps, could_tell, late_on_cpu, late_on_gpu
 from firstfault.anomalies.step_numbers import step_at
 from firstfault.model.anomalies import ObservedAnomaly
 from firstfault.model.frames import is_user_code
@@ -19,7 +19,8 @@ from firstfault.model.trends import Rhythm, Trends
 from firstfault.model.words import name_ranks, short_time
 
 _LEAST_STRETCHES, _LEAST_SECONDS, _LEAST_SAMPLES = 8, 4.0, 40
-_LOSS_WORTH_TELLING = 2.0  # seconds; while the job runs, a little more evidence costs nothing
+_LOSS_WORTH_TELLING = 2.0  # seconds
+_WARM_UP_STEPS, _WARM_UP_SECONDS, _LONGEST_WARM_UP = 50, 15.0, 300.0
 # The share of a rank's time from which an activity is an anomaly even if it was always so.
 _ALWAYS = {"compile": 0.2, "gc": 0.08, "loader": 0.3}
 _UNEVEN_ALWAYS, _UNEVEN_AFTER_CHANGE, _LEAST_PAIRS = 0.13, 0.06, 30
@@ -48,10 +49,20 @@ def slowness(trends: Trends) -> ObservedAnomaly | None:
     reason = _after_change(job) if job.before else _from_the_start(job)
     if reason is None:
         return None
-    lost = reason.share * job.now[0].total("seconds")
-    return (
-        _anomaly(job, reason, trends) if trends.has_ended or lost >= _LOSS_WORTH_TELLING else None
-    )
+    return _anomaly(job, reason, trends) if trends.has_ended or _is_ripe(job, reason) else None
+
+
+def _is_ripe(job: JobSteps, reason: _Reason) -> bool:
+    """Whether to speak of it while the job runs, when a little more evidence costs nothing."""
+    steps, seconds = job.now[0].total("steps"), job.now[0].total("seconds")
+    if reason.share * seconds < _LOSS_WORTH_TELLING:
+        return False
+    if not job.before:  # a warm-up is only known for one once it is over
+        return (
+            steps >= _WARM_UP_STEPS and seconds >= _WARM_UP_SECONDS
+        ) or seconds >= _LONGEST_WARM_UP
+    # Whoever is told that no rank is to blame will not look for one.
+    return reason.are_late or len(job.now) == 1 or could_tell(job)
 
 
 def _can_tell(rhythm: Rhythm) -> bool:
@@ -104,9 +115,7 @@ def _from_the_start(job: JobSteps) -> _Reason | None:
     """What has always held the job back, if anything does so by much."""
     if late := _late_ranks(job):
         return late
-    recent = job.rhythm.recent
-    # A few compilations are the warm-up.
-    compiles_often = recent.long.stretches >= _MANY_COMPILATIONS or recent.usual.compile > 0
+    compiles_often = job.now[0].total("compilations") >= _MANY_COMPILATIONS  # a few are the warm-up
     for activity, least in _ALWAYS.items():
         share = median_low([each.share(activity) for each in job.now])
         if share >= least and (activity != "compile" or compiles_often):

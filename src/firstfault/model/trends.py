@@ -27,6 +27,7 @@ class Steps:
     eval: float = 0.0
     compile: float = 0.0
     gc: float = 0.0
+    compilations: int = 0  # the stretches in which the compiler was seen
     pairs: int = 0  # the steps with samples enough to split them into work and wait
     pair_work: float = 0.0
     pair_wait: float = 0.0

@@ -16,8 +16,9 @@ _Frames = Tuple[Tuple[str, int, str], ...]
 Place = Tuple[str, Optional[str], _Frames, _Frames]
 
 _SAMPLES_A_STEP = 4
-_SHORTEST_PERIOD, _LONGEST_PERIOD = 0.025, 0.125
-_CPU_SHARE = 0.002  # of the time, at most
+# Samples come ever less often, as a job that has run for long can wait longer for an answer.
+_SHORTEST_PERIOD, _LONGEST_PERIOD, _PERIODS_SO_FAR = 0.025, 0.25, 600
+_MOST_KNOWN = 512
 _LATE = 0.002  # a sample that comes later than this has waited for the GIL
 _MOST_USER_FRAMES = 8
 _GOLDEN = 0.6180339887  # varies the period, so that samples never keep time with the steps
@@ -38,12 +39,14 @@ class Profiler:
         self._sampler = sampler
         self._samples: list[tuple[float, float, int]] = []  # time, weight and number of the place
         self._places: dict[Place, int] = {}
-        self._last = self._due = time.monotonic()
-        self._period, self._jitter, self._cost = _SHORTEST_PERIOD, 0.0, 0.0
+        self._known: dict[object, Place] = {}  # by stack
+        self._started = self._last = self._due = time.monotonic()
+        self._period, self._jitter = _SHORTEST_PERIOD, 0.0
         self._full_collections = 0
         self._last_end: tuple[int, float] | None = None
         self._step = 0.0
         self._collectives = 0
+        self._is_on_gpu = False
         self._spinning = threads.SpinCheck()
 
     @property
@@ -54,26 +57,29 @@ class Profiler:
     def next_pause(self) -> float:
         """The seconds until the next sample is due."""
         self._jitter = (self._jitter + _GOLDEN) % 1
-        pause = max(self._period, self._cost / _CPU_SHARE) * (0.75 + self._jitter / 2)
+        pause = self._period * (0.75 + self._jitter / 2)
         self._due = time.monotonic() + pause
         return pause
 
     def sample(self) -> None:
         """Take one sample, which stands for the time since the last."""
-        now, started = time.monotonic(), time.thread_time()
-        is_on_gpu = collectives.uses_cuda()
-        sample = self._sampler.glance(follows_backward=is_on_gpu)
-        state, activity, own, leaf = place_of(sample)
+        now = time.monotonic()
+        sample = self._sampler.glance(follows_backward=self._is_on_gpu)
+        key = *sample.stack, sample.sync
+        place = self._known.get(key) or self._known.setdefault(key, place_of(sample))
         # A collection holds the GIL, so it shows only as a sample that comes late.
-        collections = gc.get_stats()[-1]["collections"]
-        if collections != self._full_collections and now - self._due > _LATE:
-            state, activity = "own", "gc"
-        elif state == "own" and is_on_gpu and self._spinning.is_running(sample.thread):
-            state = "native"
-        number = self._places.setdefault((state, activity, own, leaf), len(self._places))
-        self._samples.append((round(now, 4), round(now - self._last, 4), number))
-        self._last, self._full_collections = now, collections
-        self._cost += (time.thread_time() - started - self._cost) / 32
+        if now - self._due > _LATE and self._has_collected():
+            place = ("own", "gc", *place[2:])
+        elif self._is_on_gpu and place[0] == "own" and self._spinning.is_running(sample.thread):
+            place = ("native", *place[1:])
+        number = self._places.setdefault(place, len(self._places))
+        self._samples.append((now, now - self._last, number))
+        self._last = now
+
+    def _has_collected(self) -> bool:
+        """Whether the garbage collector has made a full pass since the last call."""
+        before, self._full_collections = self._full_collections, gc.get_stats()[-1]["collections"]
+        return bool(before != self._full_collections)
 
     def report(self, group: str, entered: int) -> dict[str, Any]:
         """The steps and samples since the last call.
@@ -85,12 +91,16 @@ class Profiler:
         if not counter.phase and entered != self._collectives:
             ends, self._collectives = [(entered, now)], entered
         if self._last_end is None:
-            self._last = now
+            self._started = self._last = now
         elif ends and ends[-1][0] > self._last_end[0]:
             self._step = (ends[-1][1] - self._last_end[1]) / (ends[-1][0] - self._last_end[0])
         self._last_end = ends[-1] if ends else self._last_end
         step = max(self._step, now - self._last_end[1]) if self._last_end else 0.0
-        self._period = min(max(step / _SAMPLES_A_STEP, _SHORTEST_PERIOD), _LONGEST_PERIOD)
+        periods = step / _SAMPLES_A_STEP, (now - self._started) / _PERIODS_SO_FAR, _SHORTEST_PERIOD
+        self._period = min(max(periods), _LONGEST_PERIOD)
+        if len(self._known) > _MOST_KNOWN or self._is_on_gpu != collectives.uses_cuda():
+            self._known, self._is_on_gpu = {}, collectives.uses_cuda()
+        self._has_collected()
         samples, places, self._samples, self._places = self._samples, list(self._places), [], {}
         return {"phase": counter.phase or group, "ends": ends, "samples": samples, "places": places}
 

@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any
 
 _TAKEOVER = 16  # steps of another optimizer in a row, after which it sets the count
-_MOST_ENDS = 64  # between two reports; quicker steps are timed together
+_MOST_ENDS = 24  # between two reports; quicker steps are timed together
 
 
 class StepCounter:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from bisect import bisect
 from collections import deque
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Sequence
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from .process import MonitoredProcess
 
 HOLDERS = ("rank", "workers", "gpu")
-_SHORTEST_PERIOD, _LONGEST_PERIOD, _PERIODS_SO_FAR = 0.5, 2.0, 120
+_SHORTEST_PERIOD, _LONGEST_PERIOD, _PERIODS_SO_FAR = 0.5, 2.0, 60
 _MOST_POINTS, _POINTS_SO_FAR, _LONGEST_POINT = 128, 60, 30.0
 _LAST_READINGS = 8
 _WALK_SHARE = 0.0002  # of the time, at most, goes to one rank's workers' page tables
@@ -99,6 +100,8 @@ def steady_growth(points: Sequence[Point], holder: int) -> dict[str, Any] | None
         if seconds < _LEAST_SECONDS or lows[-1] - peak < _LEAST_GROWTH:
             return None
         if rise >= _LEAST_GROWTH and (rate := _steady_rate(stepping[start:], lows[start:])):
+            if _has_slowed(stepping[: start + 1], lows, seconds / 4, rate):
+                return None
             # The rise began where a line of that slope meets the first amount.
             begun = stepping[-1].time - (lows[-1] - lows[start]) / rate
             first = min(stepping[start:], key=lambda each: abs(each.time - begun))
@@ -108,19 +111,27 @@ def steady_growth(points: Sequence[Point], holder: int) -> dict[str, Any] | None
     return None
 
 
+def _has_slowed(earlier: Sequence[Point], lows: Sequence[int], span: float, rate: float) -> bool:
+    """Whether it rose much faster in both spans before, as a cache does that is nearly full."""
+    times = [each.time for each in earlier]
+    marks = [max(bisect(times, times[-1] - back * span) - 1, 0) for back in (2, 1, 0)]
+    rises = (lows[end] - lows[start] for start, end in zip(marks, marks[1:]))
+    return min(rises) > 1.5 * rate * span
+
+
 def _continued(
     growth: dict[str, Any] | None, points: Sequence[Point], holder: int
 ) -> dict[str, Any] | None:
-    """A long rise that was steady, for as long as its last quarter keeps half the pace."""
+    """A long rise that was steady, for as long as its last eighth keeps half the pace."""
     if growth is None or growth["seconds"] < _ESTABLISHED:
         return None
-    quarter = (points[-1].time - growth["time"]) / 4
+    eighth = (points[-1].time - growth["time"]) / 8
     earlier, later = (
-        [each.lows[holder] for each in points if 0 <= points[-1].time - back - each.time <= quarter]
-        for back in (quarter, 0.0)
+        [each.lows[holder] for each in points if 0 <= points[-1].time - back - each.time <= eighth]
+        for back in (eighth, 0.0)
     )
     rise = min(later) - min(earlier, default=min(later))
-    return growth if rise >= growth["rate"] * quarter / 2 else None
+    return growth if rise >= growth["rate"] * eighth / 2 else None
 
 
 def _steady_rate(points: Sequence[Point], lows: Sequence[int]) -> float:

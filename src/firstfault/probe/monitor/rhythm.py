@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from bisect import bisect
-from collections import Counter, deque
-from typing import TYPE_CHECKING, Any, Callable, Iterable, Sequence, Tuple
+from collections import defaultdict, deque
+from typing import TYPE_CHECKING, Any, Callable, Dict, Iterable, Sequence, Tuple
 
 from . import slowdown
 from .thinning import thin
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .slowdown import Slowdown
 
 Frame = Tuple[str, int, str]
-Sums = Any  # a Counter, whose type admits no floats
+Sums = Dict[Any, float]
 
 _LONG = 1.5  # times the usual step: one with an evaluation, a checkpoint or a hiccup in it
 _USUAL_OF = 15  # steps, whose median is the usual one
@@ -27,9 +27,11 @@ class StepSums:
     """Sums over some steps. docs/run-folder.md names the numbers."""
 
     def __init__(self, parts: Iterable[StepSums] = ()) -> None:
-        self.numbers: Sums = Counter()
-        self.places: Sums = Counter()  # seconds within each frame and depth, but for waits
-        self.lines: Sums = Counter()  # seconds of waiting, or of an activity, at the user's lines
+        self.numbers: Sums = defaultdict(int)
+        self.places: Sums = defaultdict(int)  # seconds within each frame and depth, but for waits
+        self.lines: Sums = defaultdict(
+            int
+        )  # seconds of waiting, or of an activity, at the user's lines
         self.longest = 0.0
         for part in parts:
             self.add(part)
@@ -62,7 +64,8 @@ class StepSums:
     def close(self, steps: int, seconds: float) -> None:
         """Make the samples so far those of one timed stretch, which is one step where possible."""
         numbers, self.longest = self.numbers, seconds
-        numbers.update(steps=steps, stretches=1, seconds=seconds)
+        numbers.update(steps=steps, stretches=1, seconds=seconds, squares=seconds**2 / steps)
+        numbers["compilations"] = int("compile" in numbers)
         if steps == 1 and numbers["samples"] >= 2:
             share = (numbers["waits"] + numbers["native"]) / numbers["sampled"]
             wait, noise = share * seconds, seconds**2 * share * (1 - share) / numbers["samples"]
@@ -82,7 +85,7 @@ class StepSums:
             keys = (key for key in _largest(table)[:most] if table[key] >= least)
             return [(index(key[0]), key[1], _rounded(table[key])) for key in keys]
 
-        numbers = {**self.numbers, "longest": self.longest}
+        numbers = {**self.numbers, "longest": self.longest, "squares": 0}
         tables = {
             "places": rows(self.places, _PLACES_SHOWN),
             "lines": rows(self.lines, _LINES_SHOWN),
@@ -109,7 +112,7 @@ class Window:
 
     @property
     def seconds(self) -> float:
-        return float(self.usual.numbers["seconds"] + self.long.numbers["seconds"])
+        return self.usual.numbers["seconds"] + self.long.numbers["seconds"]
 
     def document(self, index: Callable[[Frame], int]) -> dict[str, Any]:
         return {"usual": self.usual.document(index), "long": self.long.document(index)}
@@ -154,7 +157,8 @@ class RhythmMeter:
 
     def count(self, **numbers: float) -> None:
         """Add other readings to the step that is under way."""
-        self._step.numbers.update(numbers)
+        for name, value in numbers.items():
+            self._step.numbers[name] += value
 
     def _end_step(self, count: int, time: float) -> None:
         step, self._step = self._step, StepSums()

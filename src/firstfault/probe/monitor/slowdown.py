@@ -6,6 +6,7 @@ moves them. "all" steps show pauses that have become longer or more frequent.
 
 from __future__ import annotations
 
+import math
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple, Sequence
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 _SLOWER, _STILL_SLOWER = 1.10, 1.05
 _LEAST_STRETCHES, _LEAST_BEFORE, _LEAST_AFTER = 8, 2.0, 4.0  # timed stretches; seconds
 _LEAST_PAUSES = 3
-_SIGMAS = 5.0
+_SIGMAS = 4.5
 # A job that has run for hours may be a little slower for a minute.
 _SHARE_OF_RUN, _LOSS_THAT_MATTERS = 0.1, 30.0
 _LONGEST_PROOF = 120.0  # seconds of usual steps that show a slowdown to have passed
@@ -77,29 +78,48 @@ def best_step(windows: Sequence[Window]) -> float:
 
 def _best_run(windows: Sequence[Window]) -> slice:
     """The run with the quickest usual steps, of those that are long enough to tell."""
-    seconds, steps, stretches = (
-        [0.0, *accumulate(each.usual.numbers[name] for each in windows)]
-        for name in ("seconds", "steps", "stretches")
-    )
+    names = ("seconds", "steps", "stretches", "squares")
+    sums = [[0.0, *accumulate(each.usual.numbers[name] for each in windows)] for name in names]
     best, start = (float("inf"), 0, len(windows)), 0
 
     def is_enough(start: int, stop: int) -> bool:
-        is_long = seconds[stop] - seconds[start] >= _LEAST_BEFORE
-        return is_long and stretches[stop] - stretches[start] >= _LEAST_STRETCHES
+        seconds, _, stretches, _ = (each[stop] - each[start] for each in sums)
+        return seconds >= _LEAST_BEFORE and stretches >= _LEAST_STRETCHES
 
     for stop in range(1, len(windows) + 1):
         while is_enough(start + 1, stop):
             start += 1
         if is_enough(start, stop):
-            step = (seconds[stop] - seconds[start]) / (steps[stop] - steps[start])
-            best = min(best, (step, start, stop))
+            own = [each[stop] - each[start] for each in sums]
+            # A few lucky steps among uneven ones do not make a pace.
+            best = min(best, (own[0] / own[1] + 2 * _error(*own), start, stop))
     return slice(*best[1:])
+
+
+def _error(seconds: float, steps: float, stretches: float, squares: float) -> float:
+    """The standard error of the mean of some steps."""
+    if stretches < 2:
+        return float("inf")
+    return math.sqrt(max(squares / steps - (seconds / steps) ** 2, 0.0) / (stretches - 1))
+
+
+def _usual_error(windows: Sequence[Window]) -> float:
+    """That of the windows' usual step: from its own spread, or from that of whole windows.
+
+    The latter is taken from neighbours' differences, which a trend spares.
+    """
+    steps = [step for step in (_step([each], "usual") for each in windows) if step]
+    squares = sum((one - other) ** 2 for one, other in zip(steps, steps[1:]))
+    of_windows = squares / (2 * len(steps) * (len(steps) - 1)) if steps[1:] else 0.0
+    sums = (_sum(windows, name, "usual") for name in ("seconds", "steps", "stretches", "squares"))
+    return max(_error(*sums), math.sqrt(of_windows))
 
 
 def after_warm_up(windows: Sequence[Window]) -> Sequence[Window]:
     """The windows without the first ones, if those were slower than the job's best."""
     run = _best_run(windows)
-    level = _STILL_SLOWER * _step(windows[run], "usual")
+    # The best of many runs is quicker than the job's pace, by chance alone.
+    level = _STILL_SLOWER * _step(windows[run], "usual") + 3 * _usual_error(windows[run])
     own = (each.usual.numbers for each in windows[: run.start])
     excess = [0.0, *accumulate(each["seconds"] - each["steps"] * level for each in own)]
     # The first steps build caches and load kernels, and are too few to have a usual length.
@@ -154,20 +174,13 @@ def _is_lasting(before: Sequence[Window], after: Sequence[Window], measure: str)
 def _are_steps_slower(before: Sequence[Window], after: Sequence[Window]) -> bool:
     """Whether the usual steps are slower, beyond the job's own noise and all the way through."""
     was, now = _step(before, "usual"), _step(after, "usual")
-    if now < _SLOWER * was or now - was < _SIGMAS * (_variance(before) + _variance(after)) ** 0.5:
+    if now < _SLOWER * was or now - was < _SIGMAS * math.hypot(*map(_usual_error, (before, after))):
         return False
     timed = [each for each in after if each.usual.numbers["steps"]]
     slow = [each for each in timed if _step([each], "usual") > (1 + _STILL_SLOWER) / 2 * was]
     # A CPU that runs ahead of its GPU may get slower without slowing the job.
     total = _step(after, "all", _longest(after)) - _step(before, "all", -_longest(before))
     return len(slow) >= 0.6 * len(timed) and total >= (now - was) / 2
-
-
-def _variance(windows: Sequence[Window]) -> float:
-    """That of the windows' usual step, from their neighbours' differences, which a trend spares."""
-    steps = [step for step in (_step([each], "usual") for each in windows) if step]
-    squares = sum((one - other) ** 2 for one, other in zip(steps, steps[1:]))
-    return squares / (2 * len(steps) * (len(steps) - 1)) if steps[1:] else float("inf")
 
 
 def _are_pauses_longer(before: Sequence[Window], after: Sequence[Window]) -> bool:

@@ -1,0 +1,96 @@
+"""Why a job is slow, on simulated jobs with seeded noise."""
+
+import pytest
+
+from tests.anomalies.simulated import AUGMENT, EVALUATE, FORWARD, SAVE, Job, place
+
+SEEDS = range(2)
+START, STEPS = 80, 200
+
+
+def forward(chance, noise=0.05, seconds=0.1):
+    return FORWARD, seconds * chance.uniform(1 - noise, 1 + noise)
+
+
+def extra(where, seconds, when):
+    """A job that does more at `where`, for each rank and step that `when` holds for."""
+    return lambda rank, step, chance: [(where, seconds * when(rank, step)), forward(chance)]
+
+
+def uneven(start):
+    return lambda rank, step, chance: [forward(chance, 0.8 if step >= start else 0.05)]
+
+
+def collects(rank, step, chance):
+    is_due = step >= START and chance.random() < 0.1
+    return [(place("clean_up", "gc"), 0.2 * is_due), forward(chance)]
+
+
+def saves(rank, step, chance):
+    seconds = 0.02 if step < START else 0.5
+    return [(SAVE, seconds * (rank == 0 and step % 15 == 0)), forward(chance)]
+
+
+def grows(rank, step, chance):
+    return [(AUGMENT, max(step - START, 0) * 0.0005), forward(chance)]
+
+
+LATER = lambda rank, step: step >= START  # noqa: E731
+LOADER, COMPILER = place("next_batch", "loader"), place("compiled", "compile")
+# The work of each job, then its id, variant, ranks, function, and whether it has a first step.
+FAULTY = {
+    "one rank, 15%": (extra(AUGMENT, 0.016, lambda rank, step: rank == 1 and step >= START), "slow-rank", None, (1,), "augment", True),
+    "one rank, 3 times": (extra(AUGMENT, 0.2, lambda rank, step: rank == 0 and step >= START), "slow-rank", None, (0,), "augment", True),
+    "one rank, always": (extra(AUGMENT, 0.018, lambda rank, step: rank == 1), "slow-rank", None, (1,), "augment", False),
+    "one rank, in the same line": (extra(FORWARD, 0.02, lambda rank, step: rank == 1), "slow-rank", None, (1,), "forward", False),
+    "one rank, every fifth step": (extra(AUGMENT, 0.15, lambda rank, step: rank == 0 and step % 5 == 0), "slow-rank", None, (0,), "augment", False),
+    "one rank's loader": (extra(LOADER, 0.05, lambda rank, step: rank == 1), "slow-rank", "loader", (1,), "next_batch", False),
+    "all ranks, 15%": (extra(AUGMENT, 0.016, LATER), "job-slowed-down", None, (), "augment", True),
+    "all loaders": (extra(LOADER, 0.04, LATER), "job-slowed-down", "loader", (), "next_batch", True),
+    "all loaders, always": (extra(LOADER, 0.3, lambda rank, step: step % 4 == 0), "job-slowed-down", "loader", (), "next_batch", False),
+    "recompiling": (extra(COMPILER, 0.5, lambda rank, step: step >= START and step % 6 == rank), "job-slowed-down", "compile", (), "compiled", True),
+    "uneven data": (uneven(START), "job-slowed-down", "uneven", (), "forward", None),
+    "uneven data, always": (uneven(0), "job-slowed-down", "uneven", (), "forward", False),
+    "garbage": (collects, "job-slowed-down", "gc", (), "clean_up", True),
+    "slower saving": (saves, "job-slowed-down", "checkpoints", (), "save_checkpoint", True),
+    "a growing list": (grows, "job-slowed-down", None, (), "augment", None),
+}  # fmt: skip
+
+
+def chores(rank, step, chance):
+    evaluation = EVALUATE, 1.0 * (step % 40 == 39)
+    return [evaluation, (SAVE, 0.6 * (rank == 0 and step % 25 == 24)), forward(chance)]
+
+
+HEALTHY = {
+    "steady": lambda rank, step, chance: [forward(chance)],
+    "noisy": lambda rank, step, chance: [forward(chance, 0.3)],
+    "warm-up": extra(COMPILER, 3.0, lambda rank, step: step in (0, 1, 4, 12)),
+    "a rank's warm-up": extra(AUGMENT, 0.02, lambda rank, step: rank == 1 and step < 40),
+    "speeds up": extra(AUGMENT, 0.05, lambda rank, step: step < START),
+    "evaluation and saving": chores,
+    "a first evaluation": extra(EVALUATE, 30.0, lambda rank, step: step == 150),
+    "evaluations that begin late": extra(EVALUATE, 1.0, lambda rank, step: step > START and step % 20 == 0),
+    "rank 0 saves often": extra(SAVE, 0.2, lambda rank, step: rank == 0 and step % 10 == 0),
+    "unnamed pauses": extra(AUGMENT, 0.8, lambda rank, step: rank == 0 and step % 30 == 29),
+    "rank 0 logs": extra(AUGMENT, 0.003, lambda rank, step: rank == 0),
+    "a hiccup": extra(AUGMENT, 0.1, lambda rank, step: 100 <= step < 110),
+    "long steps on all ranks": lambda rank, step, chance: [(FORWARD, 0.05 + step * 7919 % 13 / 100)],
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("name", FAULTY)
+def test_the_first_alarm_tells_the_reason(name, seed):
+    work, cause, variant, ranks, function, has_begun = FAULTY[name]
+    found = Job(work, 2 + seed % 2, seed).first_alarm(STEPS)
+    assert (found.id, found.variant, found.ranks) == (cause, variant, ranks)
+    assert found.location.function == function
+    if has_begun is not None:
+        assert abs(found.since_step - START) <= 15 if has_begun else found.since_step is None
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_job_never_raises_an_alarm(name, seed):
+    assert Job(HEALTHY[name], 2 + seed % 2, seed).first_alarm(300) is None
