@@ -1,4 +1,4 @@
-"""`check`: test whether these nodes can run a launch, without starting its script."""
+"""`check`: test whether these nodes can run a launch, or rehearse the start of its script."""
 
 from __future__ import annotations
 
@@ -23,10 +23,7 @@ def check_launch(
     When it returns, the rendezvous port is free again. `progress` is told each stage as it begins.
     `known` are lint's findings on this node's command, which become part of the verdict.
     """
-    if not 0 < timeout <= LONGEST_TIMEOUT:
-        raise InputError(f"--timeout must be above 0 and at most {LONGEST_TIMEOUT} seconds")
-    if os.name != "posix":
-        raise InputError("check needs Linux; on Windows, run it inside WSL")
+    _validate(timeout)
     # Imported late, since they need modules that Windows lacks.
     from firstfault.check import remote
     from firstfault.check.plan import make_plan
@@ -48,3 +45,20 @@ def check_launch(
     if isinstance(outcome, Results):
         return conclude(results + outcome, [])
     return combine([*outcome, Findings(known.findings, known.skipped)])
+
+
+def rehearse_launch(
+    command: Sequence[str], *, timeout: float, progress: Callable[[str], None], known: Findings
+) -> Findings:
+    """The verdict on the start-up of the command's script, which runs here as rank 0."""
+    _validate(timeout)
+    from firstfault.check.rehearsal import rehearse
+
+    return rehearse(command, timeout, progress, known)
+
+
+def _validate(timeout: float) -> None:
+    if not 0 < timeout <= LONGEST_TIMEOUT:
+        raise InputError(f"--timeout must be above 0 and at most {LONGEST_TIMEOUT} seconds")
+    if os.name != "posix":
+        raise InputError("check needs Linux; on Windows, run it inside WSL")

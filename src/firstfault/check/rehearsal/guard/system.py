@@ -1,0 +1,151 @@
+"""Keep the script from other hosts and from the scheduler, and record how it fails."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from .events import PACKAGES, SETTINGS, callers, is_installed, note, record, stack, stop
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable, NoReturn
+
+_WEB_PORTS = (80, 443)
+_DATAGRAM = 2
+_SHELL_SIGNS = str.maketrans(dict.fromkeys(";&|()`'\"", " "))
+
+
+def install() -> None:
+    record("started", sys.executable)
+    signals = __import__("_signal")
+    signals.signal(SETTINGS["signal"], lambda *_: stop("timeout", ""))
+    sys.addaudithook(_audit)
+    leave = sys.exit
+
+    def exit(status: Any = None, /) -> NoReturn:
+        # Hydra, click and many scripts print an exception themselves, and then exit.
+        if (error := sys.exc_info()[1]) is not None:
+            _on_exception(None, None, error)
+        record("exit", status if isinstance(status, str) else "", stack())
+        leave(status)
+
+    sys.exit = exit
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event in _HANDLERS:
+        _HANDLERS[event](*arguments)
+
+
+def _on_exception(hook: object, kind: object, error: BaseException | None, *_: object) -> None:
+    """Record an exception, and those that led to it, outermost first."""
+    seen: list[BaseException] = []
+    while error is not None and not any(error is each for each in seen):
+        frames, step = [], error.__traceback__
+        while step:
+            code = step.tb_frame.f_code
+            frames.append((code.co_filename, step.tb_lineno or 0, code.co_name))
+            step = step.tb_next
+        record("cause" if seen else "exception", f"{type(error).__name__}: {error}"[:4000], frames)
+        seen.append(error)
+        error = error.__cause__ or error.__context__
+
+
+def _on_lookup(host: object, port: object = None, *_: object) -> None:
+    """Stop at the name of one of the launch's hosts, as a connection shows only an address."""
+    name = os.fsdecode(host).lower() if isinstance(host, (str, bytes)) else ""
+    is_ours = name in SETTINGS["hosts"] or name.partition(".")[0] in SETTINGS["hosts"]
+    if is_ours and port:
+        stop("refused", f"connect to {name}")
+
+
+def _on_connect(connection: Any, address: object) -> None:
+    """Stop at a connection, unless it is to the web or to this machine, and not the launch's."""
+    if not (isinstance(address, tuple) and len(address) > 1 and isinstance(address[0], str)):
+        return
+    host, port = address[:2]
+    if port in SETTINGS["ports"]:
+        stop("join", "connects to the rendezvous port")
+    _on_lookup(host, port)
+    is_local = host.startswith("127.") or host in ("localhost", "::1", "0.0.0.0", "")
+    proxies = (value for name, value in os.environ.items() if name.lower().endswith("_proxy"))
+    is_web = port in _WEB_PORTS or any(f":{port}" in each for each in proxies)
+    if not (is_local or is_web):
+        stop("refused", f"connect to {host}, port {port}")
+
+
+def _on_socket_connect(connection: Any, address: object) -> None:
+    if connection.type != _DATAGRAM:  # that sends nothing: it is how scripts find their own address
+        _on_connect(connection, address)
+
+
+def _on_command(command: Any, environment: Any = None) -> None:
+    """Stop at a program that starts ranks or reaches other hosts, or that we could not guard."""
+    parts = [command] if isinstance(command, (str, bytes, os.PathLike)) else command
+    text = " ".join(map(os.fsdecode, parts))
+    # `scontrol show hostnames` only expands a list, and `pip show deepspeed` starts nothing.
+    words = text.replace("scontrol show", "").translate(_SHELL_SIGNS).split()
+    names = [word.rpartition("/")[2] for word in words]
+    if "nvidia-smi" in names or "rocm-smi" in names:
+        note("looked-for-gpus")
+    for before, name in zip(["", *names], names):
+        is_starter = name in SETTINGS["starters"] or name.endswith(SETTINGS["shell_suffixes"])
+        if is_starter and before not in ("which", "grep", "show", "import"):
+            stop("refused", f"run {name}")
+    if any(name.startswith("python") for name in names) and not _is_library_call():
+        path = (os.environ if environment is None else environment).get("PYTHONPATH", "")
+        is_isolated = "PYTHONPATH=" in text or not {"-I", "-E", "-S"}.isdisjoint(words)
+        if is_isolated or PACKAGES not in os.fsdecode(path):
+            stop("refused", "start a Python that the rehearsal could not stop")
+
+
+def _is_library_call() -> bool:
+    """Whether an installed package, and not the user's code, called the standard library."""
+    standard = os.path.dirname(os.__file__)
+    for frame in callers():
+        file = frame.f_code.co_filename
+        if "-packages/" in file or not file.startswith((standard, "<frozen")):
+            return is_installed(frame)
+    return True
+
+
+def _on_write(path: object, *_: object) -> None:
+    if isinstance(path, (str, bytes, os.PathLike)):
+        name = os.path.abspath(os.fsdecode(path))
+        if "__pycache__" not in name and (
+            name.startswith(SETTINGS["folder"] + os.sep) or not _is_library_call()
+        ):
+            note("wrote", name)
+
+
+def _on_open(path: object, mode: object, flags: int) -> None:
+    if flags & os.O_CREAT:
+        _on_write(path)
+
+
+def _on_mkdir(path: Any, *_: object) -> None:
+    if not os.path.exists(path):
+        _on_write(path)
+
+
+def _on_rmtree(path: Any, *_: object) -> None:
+    """Stop before the user's code clears a folder, which may hold an earlier run's results."""
+    is_temporary = any(frame.f_globals.get("__name__") == "tempfile" for frame in callers())
+    if os.path.isdir(path) and not _is_library_call() and not is_temporary:
+        stop("refused", f"delete {os.fsdecode(path)}")
+
+
+_HANDLERS: dict[str, Callable[..., None]] = {
+    "sys.excepthook": _on_exception,
+    "socket.getaddrinfo": _on_lookup,
+    "socket.connect": _on_socket_connect,
+    "socket.sendto": _on_connect,
+    "subprocess.Popen": lambda program, words, folder, variables: _on_command(words, variables),
+    "os.system": _on_command,
+    "os.exec": lambda program, words, variables: _on_command(words, variables),
+    "os.posix_spawn": lambda program, words, variables: _on_command(words, variables),
+    "open": _on_open,
+    "os.mkdir": _on_mkdir,
+    "shutil.rmtree": _on_rmtree,
+}

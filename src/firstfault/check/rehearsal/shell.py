@@ -1,0 +1,245 @@
+"""Complete a job script's launch with what only a real shell knows.
+
+bash runs the lines that change the folder or activate an environment, and works out values such as
+`$(dirname "$0")`. Nothing else of the job script is run.
+"""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import shlex
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from firstfault.check.rehearsal.doubts import Doubt, NoRehearsalError, Subject
+from firstfault.check.rehearsal.keeper import run_kept
+from firstfault.check.rehearsal.lifting import LiftedLaunch
+from firstfault.check.rehearsal.scheduler import HOST, batch_variables
+from firstfault.launch.commands.options import word_set
+from firstfault.launch.text import BATCH_NODE_ID, PROBABLY_EMPTY, Span, Word, unknowns_in
+
+_SET_UP = re.compile(
+    r"(?:cd|pushd|popd|ml)\b|module (?:load|add|use|purge|unload|swap|switch|restore|reset)\b"
+    r"|(?:conda|mamba|micromamba) (?:de)?activate\b|spack (?:load|env activate)\b"
+    r"|(?:source|\.) [^;]*?(?:activate|conda\.sh|mamba\.sh|bashrc|profile|/init/\w+|setup-env\.sh"
+    r"|/profile\.d/\S+)(?: |$)|eval \$\(\S*(?:conda|mamba) shell"
+)
+# The commands that may run inside `$(...)`. They only print.
+_PRINTERS = word_set(
+    "cd pwd dirname basename realpath readlink date hostname whoami nproc echo head cut tr"
+)
+_PRINTING = re.compile(r"\S*(?:conda|mamba) (?:info|shell)\b|git rev-parse\b")
+_SILENCING = re.compile(r"[&\d]?> */dev/null|2>&1")
+_OWN_PATH = re.compile(r"\$(?:0|BASH_SOURCE\b|\{(?:0|BASH_SOURCE(?:\[0\])?)\})")
+_MAKES_NO_FILE = word_set(
+    """echo printf set export unset ulimit umask date hostname pwd nvidia-smi scontrol which env
+    printenv sleep trap true : cat ls df free shift read exit wait eval source . srun sbatch bash"""
+)
+_MAKES_ITS_ARGUMENTS = word_set("mkdir touch tee ln cp mv rm chmod sed")
+_INSTALLS = re.compile(r"\b(?:pip3?|uv|conda|mamba|poetry|setup\.py)\b.* (?:install|sync|develop)\b")
+# They describe the other nodes, which the rehearsal replaces or never uses.
+_OF_THE_NETWORK = re.compile(r"MASTER_|NCCL_|GLOO_|NODE_RANK|RDZV|(?i:head_node)")
+_VALUE, _FAILED = "FIRSTFAULT_VALUE_", "FIRSTFAULT_FAILED_"
+
+
+@dataclass
+class ShellResult:
+    """The folder and the variables of the shell at the launch, and the values that it gave."""
+
+    folder: Path
+    variables: dict[str, str]
+    values: dict[Span, str] = field(default_factory=dict)
+    doubts: list[Doubt] = field(default_factory=list)
+
+    def text_of(self, word: Word, subject: Subject | None, name: str = "") -> str:
+        """The word, with a stand-in for what stays unknown. That is a doubt about `subject`."""
+        parts, guessed = [], []
+        for char, origin in zip(word.text, word.origins, strict=True):
+            if not unknowns_in(char) or char in (BATCH_NODE_ID, PROBABLY_EMPTY):
+                parts.append({BATCH_NODE_ID: "0", PROBABLY_EMPTY: ""}.get(char, char))
+            elif origin in self.values:
+                parts.append(self.values[origin])
+            else:
+                parts.append(_stand_in(origin))
+                written = origin.text if origin else "a variable"
+                guessed += [written] * (written.strip("${}") != name)  # as in PATH=bin:$PATH
+        text = "".join(parts)
+        if subject and guessed:
+            why = f"only the job knows it, so {name or 'the word'} was taken to be {text!r}"
+            self.doubts.append(Doubt(subject, f"the value of {guessed[0]}", why, text))
+        return text
+
+    def arguments(self, words: Sequence[Word]) -> Iterator[str]:
+        """The words as the program gets them."""
+        for word in words:
+            text = self.text_of(word, "arguments")
+            if word.known is not None:
+                yield text
+            elif "*" in text and (names := sorted(glob.glob(text, root_dir=self.folder))):  # noqa: PTH207
+                yield from names
+            elif text:
+                yield text
+
+
+def complete(
+    lifted: LiftedLaunch, environment: Mapping[str, str], start: Path, scratch: Path, deadline: float
+) -> ShellResult:
+    """The shell's state at the launch. `environment` and `start` are those it began with."""
+    launch, allocation = lifted.traced.launch, lifted.traced.allocation
+    of_job = batch_variables(allocation, start) if allocation else {}
+    result = ShellResult(start, {**environment, **of_job})
+    set_up = [words for words in lifted.before if _SET_UP.match(_as_written(words))]
+    needed = [*lifted.words, *launch.script_words, *launch.environment.values()]
+    if lines := list(_shell_lines(set_up, needed, spans := {})):
+        _run(lines, result, scratch, deadline)
+        result.values = {
+            span: result.variables.pop(f"{_VALUE}{number}")
+            for span, number in spans.items()
+            if f"{_VALUE}{number}" in result.variables
+        }
+        for number, words in enumerate(set_up):
+            if result.variables.pop(f"{_FAILED}{number}", None):
+                subject: Subject = "files" if words[0].text in ("cd", "pushd") else "python"
+                result.doubts.append(Doubt(subject, f"`{_as_written(words)}`", "it failed here"))
+    _add_exports(result, lifted, environment)
+    result.doubts += _not_run([each for each in lifted.before if each not in set_up], lifted)
+    return result
+
+
+def _add_exports(result: ShellResult, lifted: LiftedLaunch, began: Mapping[str, str]) -> None:
+    """Apply what the script exports and unsets to the variables that its set-up left."""
+    exported = lifted.traced.launch.environment
+    for name in began.keys() - exported.keys():
+        if not name.startswith("SLURM"):
+            result.variables.pop(name, None)
+    for name, word in exported.items():
+        is_forgotten = word.known is None and word.span is None
+        if word.text == began.get(name, "" if name in lifted.unset else None) or is_forgotten:
+            continue
+        subject: Subject = "python" if name in ("PATH", "PYTHONPATH") else "numbers"
+        text = result.text_of(word, None if _OF_THE_NETWORK.search(name) else subject, name)
+        if name.endswith("PATH") and began.get(name) and name in result.variables:
+            text = text.replace(began[name], result.variables[name])  # keep what was activated
+        result.variables[name] = text
+
+
+def _as_written(words: Sequence[Word]) -> str:
+    """The command, with each unknown part as the script has it."""
+    return " ".join(
+        "".join(
+            origin.text if origin and unknowns_in(char) else char
+            for char, origin in zip(word.text, word.origins, strict=True)
+        )
+        for word in words
+    )
+
+
+def _stand_in(origin: Span | None) -> str:
+    text = origin.text if origin else ""
+    if len(text) == 1:  # the start of a glob or of a brace list
+        return text
+    if re.search(r"(?i)host|addr|nodelist|_ip\b", text):
+        return HOST
+    return "" if re.fullmatch(r"\$\{?(?!SLURM|RANDOM)[\w@*]+\}?", text) else "1"
+
+
+def _unknown_parts(words: Sequence[Word]) -> Iterator[Span]:
+    for word in words:
+        for char, origin in zip(word.text, word.origins, strict=True) if not word.known else ():
+            if origin and unknowns_in(char) and _only_prints(origin.text):
+                yield origin
+
+
+def _only_prints(substitution: str) -> bool:
+    """Whether it is `~`, or a substitution that runs no command with an effect."""
+    text = _SILENCING.sub("", substitution)
+    commands = re.findall(r"[(|;&`\n]+\s*([^()|;&`\n]*)", text.removesuffix("`"))
+    return text == "~" or (
+        text.startswith(("$", "`"))
+        and not re.search(r"[<>]|\A\$\{?[\d@*]+\}?\Z", _OWN_PATH.sub("$_", text))
+        and all(each.partition(" ")[0] in _PRINTERS or _PRINTING.match(each) for each in commands)
+    )
+
+
+def _shell_lines(
+    set_up: Sequence[list[Word]], needed: Sequence[Word], numbers: dict[Span, int]
+) -> Iterator[str]:
+    """bash's lines for the set-up and the values. `numbers` gets the number of each value."""
+
+    def evaluate(spans: Iterator[Span]) -> Iterator[str]:
+        for span in spans:
+            if span not in numbers:
+                numbers[span] = len(numbers)
+                text = "$HOME" if span.text == "~" else _OWN_PATH.sub("${script}", span.text)
+                yield f"script={shlex.quote(str(Path(span.source.name).absolute()))}"
+                # An unset variable may be one of the script's own, and must not pass for empty.
+                code = shlex.quote(f'set -u; value={text} && printf %s "$value"')
+                yield f'value=$(eval {code}) && export {_VALUE}{numbers[span]}="$value"'
+
+    def quoted(word: Word) -> str:
+        parts = zip(word.text, word.origins, strict=True)
+        return "''" + "".join(
+            f'"${{{_VALUE}{numbers.get(origin, "") if origin else ""}?}}"'
+            if unknowns_in(char)
+            else shlex.quote(char)
+            for char, origin in parts
+        )
+
+    for number, words in enumerate(set_up):
+        place = words[0].span
+        # `$PWD` means the folder in which the script stood at that line.
+        earlier = (
+            each
+            for each in _unknown_parts(needed)
+            if place and each.source is place.source and each.start < place.start
+        )
+        yield from evaluate(earlier)
+        yield from evaluate(_unknown_parts(words))
+        line = " ".join(map(quoted, words))
+        yield f"(: {line}) && {line} || export {_FAILED}{number}=1"
+    yield from evaluate(_unknown_parts(needed))
+
+
+def _run(lines: Sequence[str], result: ShellResult, scratch: Path, deadline: float) -> None:
+    """Run the lines in bash, and put the folder and the variables that they leave in `result`."""
+    dump = scratch / "variables"
+    code = "\n".join([*lines, f"env -0 > {shlex.quote(str(dump))}"])
+    status = run_kept(
+        ["bash", "-c", code],
+        result.variables,
+        result.folder,
+        scratch / "set-up.log",
+        lambda: time.monotonic() > deadline,
+    )
+    if status != 0 or not dump.exists():
+        ending = "ran out of time" if status is None else "ended the shell"
+        raise NoRehearsalError(f"the lines that set up its environment {ending}")
+    pairs = (os.fsdecode(each).partition("=") for each in dump.read_bytes().split(b"\0") if each)
+    result.variables = {name: value for name, _, value in pairs}
+    result.folder = Path(result.variables.get("PWD", result.folder))
+    dump.unlink()
+
+
+def _not_run(commands: Sequence[list[Word]], lifted: LiftedLaunch) -> Iterator[Doubt]:
+    """A doubt for each earlier command that may prepare something for the launch."""
+    followed = {Path(script.name).name for script in lifted.trace.scripts}
+    why = "the job script's other commands are not run"
+    for words in commands:
+        name, text = words[0].text.rpartition("/")[2], _as_written(words)
+        what = f"`{' '.join(text.split()[:4])}`"
+        if _INSTALLS.search(text):
+            yield Doubt("python", what, why)
+        elif name in ("source", ".") and Path(text.split()[:2][-1]).name not in followed:
+            yield Doubt("python", what, "the file was not read")
+            yield Doubt("arguments", what, "the file was not read")
+        elif name in _MAKES_ITS_ARGUMENTS:
+            paths = (word.text.rstrip("/") for word in words[1:] if word.text[:1] != "-")
+            yield from (Doubt("made", what, why, os.path.normpath(path)) for path in paths)
+        elif name not in _MAKES_NO_FILE and name not in followed:
+            yield Doubt("files", what, why)
+    for path in lifted.trace.written:
+        yield Doubt("made", f"the file {path}", why, path)

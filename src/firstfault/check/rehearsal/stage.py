@@ -1,0 +1,113 @@
+"""Run rank 0 under the guard, and collect what happened."""
+
+from __future__ import annotations
+
+import ast
+import os
+import shutil
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from firstfault.check.rehearsal.keeper import run_kept
+from firstfault.check.rehearsal.rank import FirstRank
+from firstfault.launch.commands.options import word_set
+from firstfault.launch.commands.wrappers import MPI, REMOTE
+from firstfault.launch.recognise import SHELL_SUFFIXES
+from firstfault.model.report import Frame
+from firstfault.probe.stacks import INSTALLED
+
+MOST_OUTPUT = 64 << 20
+# The kinds of event at which the guard ends the script. The first three end a whole start-up.
+GOALS = ("join", "device", "training")
+STOPS = (*GOALS, "refused", "timeout")
+_STARTERS = word_set(
+    """srun sbatch salloc scancel scontrol qsub bsub scp rsync kubectl sky ray torchrun deepspeed
+    accelerate horovodrun"""
+).union(MPI, REMOTE)
+_TIME_IS_UP = signal.SIGRTMAX - 1
+_SECONDS_TO_SHOW_STACK = 0.3
+
+
+class GuardEvent(NamedTuple):
+    """Something that the guard saw in the script, or in a Python that the script started."""
+
+    kind: str
+    pid: int
+    what: str
+    frames: tuple[Frame, ...]  # outermost first
+
+
+class RankOutcome(NamedTuple):
+    """How a rehearsal ended. `status` is None if time or room for output ran out."""
+
+    status: int | None
+    events: list[GuardEvent]
+    log: Path
+
+    def first(self, *kinds: str) -> GuardEvent | None:
+        return next((each for each in self.events if each.kind in kinds), None)
+
+    def texts(self, kind: str) -> list[str]:
+        return list(dict.fromkeys(each.what for each in self.events if each.kind == kind))
+
+
+def run_rank(rank: FirstRank, scratch: Path, deadline: float) -> RankOutcome:
+    """Run the rank until the guard stops it, it ends, or `deadline` on the monotonic clock."""
+    log, journal = scratch / "rank.log", scratch / "events"
+    log.touch()
+    journal.touch()
+    command = [*rank.python, str(_install_guard(rank, scratch, journal))]
+    events: list[GuardEvent] = []
+    asked_at: float | None = None
+    with journal.open() as lines:
+
+        def read_events() -> None:
+            for kind, pid, what, frames in map(ast.literal_eval, lines.readlines()):
+                events.append(GuardEvent(kind, pid, what, tuple(map(Frame._make, frames))))
+
+        def is_over() -> bool:
+            nonlocal asked_at
+            read_events()
+            now = time.monotonic()
+            if events and asked_at is None and now > deadline:
+                asked_at = now
+                with suppress(OSError):
+                    os.kill(events[0].pid, _TIME_IS_UP)
+            return (
+                now > deadline + _SECONDS_TO_SHOW_STACK
+                or any(each.kind in STOPS for each in events)
+                or log.stat().st_size > MOST_OUTPUT
+            )
+
+        status = run_kept(command, rank.environment, rank.folder, log, is_over)
+        read_events()
+    return RankOutcome(None if asked_at else status, events, log)
+
+
+def _install_guard(rank: FirstRank, scratch: Path, journal: Path) -> Path:
+    """Copy the guard and its settings to `scratch`, and return the file that starts the script."""
+    packages = scratch / "site-packages"  # by this name, its frames never pass for the user's code
+    guard = packages / "_firstfault_guard"
+    guard.mkdir(parents=True)
+    for file in Path(__file__).with_name("guard").glob("*.py"):
+        shutil.copyfile(file, (packages if file.stem == "sitecustomize" else guard) / file.name)
+    settings = {
+        "arguments": list(rank.arguments),
+        "is_legacy_launch": rank.is_legacy_launch,
+        # A rehearsal must not show up as a run in the user's dashboard.
+        "variables": {**rank.variables, "WANDB_MODE": "disabled"},
+        "gpus": rank.gpus,
+        "hosts": sorted(rank.hosts),
+        "ports": sorted(rank.ports),
+        "folder": str(rank.folder),
+        "events": str(journal),
+        "signal": int(_TIME_IS_UP),
+        "installed": INSTALLED,
+        "starters": sorted(_STARTERS),
+        "shell_suffixes": SHELL_SUFFIXES,
+    }
+    (packages / "settings").write_text(ascii(settings))
+    return guard / "start.py"
