@@ -1,9 +1,9 @@
 """`check --rehearse`: run a script's start-up here, alone, with no GPU and no peers.
 
-    lifting     finds the launch in a command or job script, and `shell` completes it
-    rank        works out rank 0, with the variables of `launchers` and `scheduler`
-    stage       runs it under `guard/`, which ends it in time, and `keeper` cleans up
-    verdict     has `explain` diagnose a failure, and decides whether it is the job's own
+lifting     finds the launch in a command or job script, and `shell` completes it
+rank        works out rank 0, with the variables of `launchers` and `scheduler`
+stage       runs it under `guard/`, which ends it in time, and `keeper` cleans up
+verdict     has `explain` diagnose a failure, and decides whether it is the job's own
 """
 
 from __future__ import annotations
@@ -46,8 +46,12 @@ def _rehearse(
         program, doubts = missing.args
         text = f"there is no executable {program}{'' if '/' in program else ' on PATH'}"
         if doubt := next((each for each in doubts if each.subject in ("python", "files")), None):
-            return skipped("the rehearsal", f"{text}, perhaps for want of {doubt.what}: {doubt.why}")
-        return problem("program-not-found", "error", [], [observed("rehearsal", text)], program=program)
+            return skipped(
+                "the rehearsal", f"{text}, perhaps for want of {doubt.what}: {doubt.why}"
+            )
+        return problem(
+            "program-not-found", "error", [], [observed("rehearsal", text)], program=program
+        )
     progress(f"rehearsing {rank.name} with {' '.join(rank.python)}")
     outcome = run_rank(rank, scratch, deadline)
     written = [path for path in outcome.texts("wrote") if Path(path).exists()]

@@ -69,7 +69,9 @@ class Given(NamedTuple):
     arguments: tuple[str, ...] = ()
 
 
-def given_by(launch: Launch, nodes: int, each: int, inherited: Mapping[str, str], folder: Path) -> Given:
+def given_by(
+    launch: Launch, nodes: int, each: int, inherited: Mapping[str, str], folder: Path
+) -> Given:
     """What the launcher gives rank 0 of `nodes` times `each` ranks, started in `folder`."""
     gpus = chosen_gpus(launch, next(iter(launch.hosts), "localhost"))
     visible = {"CUDA_VISIBLE_DEVICES": gpus} if gpus else {}
@@ -94,7 +96,9 @@ def _rank_variables(launch: Launch, size: int) -> dict[str, str]:
     }
 
 
-def _torchrun(launch: Launch, nodes: int, each: int, inherited: Mapping[str, str]) -> dict[str, str]:
+def _torchrun(
+    launch: Launch, nodes: int, each: int, inherited: Mapping[str, str]
+) -> dict[str, str]:
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
     if each > 1:
         defaults["OMP_NUM_THREADS"] = "1"

@@ -16,7 +16,12 @@ from firstfault.check.rehearsal.launchers import LOOPBACK, given_by
 from firstfault.check.rehearsal.lifting import LiftedLaunch, lift, with_shell
 from firstfault.check.rehearsal.scheduler import mpi_variables, srun_variables
 from firstfault.check.rehearsal.shell import ShellResult, complete
-from firstfault.launch.commands.launch import SINGLE_PROCESS_ENGINES, Launch, is_for_cpu, is_loopback
+from firstfault.launch.commands.launch import (
+    SINGLE_PROCESS_ENGINES,
+    Launch,
+    is_for_cpu,
+    is_loopback,
+)
 from firstfault.launch.commands.options import ParsedOptions
 from firstfault.launch.commands.reader import read_launch
 from firstfault.launch.commands.slurm import SrunStep, step_of
@@ -50,14 +55,20 @@ class FirstRank:
 
 
 def first_rank(
-    command: Sequence[str], environment: Mapping[str, str], folder: Path, scratch: Path, deadline: float
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    folder: Path,
+    scratch: Path,
+    deadline: float,
 ) -> FirstRank:
     """Rank 0 of the launch that `command` would start. Raises `NoRehearsalError`."""
     lifted = lift(with_shell(command, folder), environment, folder)
     launch = lifted.traced.launch
     _refuse_if_elsewhere(launch)
     shell = complete(lifted, environment, folder, scratch, deadline)
-    if not launch.script_words or (launch.script_words[0].starts_unknown and not launch.has_launcher and not launch.python):
+    if not launch.script_words or (
+        launch.script_words[0].starts_unknown and not launch.has_launcher and not launch.python
+    ):
         raise NoRehearsalError("the launch names no script that can be known before the job runs")
     known_doubts = len(shell.doubts)
     script = shell.text_of(launch.script_words[0], "arguments")
@@ -79,8 +90,12 @@ def first_rank(
     count = 0 if on_cpu else gpus or max(USUAL_GPUS, each)
     if "no_python" in launch.options:
         if launch.wrapper(*ENVIRONMENT_MANAGERS):
-            raise NoRehearsalError("put `firstfault check` inside the environment manager's command")
-        inner = first_rank([script, *words], shell.variables | variables, shell.folder, scratch, deadline)
+            raise NoRehearsalError(
+                "put `firstfault check` inside the environment manager's command"
+            )
+        inner = first_rank(
+            [script, *words], shell.variables | variables, shell.folder, scratch, deadline
+        )
         return replace(
             inner,
             gpus=count,
@@ -104,7 +119,8 @@ def first_rank(
         is_gpu_count_known=bool(gpus),
         hosts=hosts,
         ports=ports,
-        is_legacy_launch=launch.launcher == "torch.distributed.launch" and "use_env" not in launch.options,
+        is_legacy_launch=launch.launcher == "torch.distributed.launch"
+        and "use_env" not in launch.options,
         doubts=tuple(dict.fromkeys(shell.doubts)),
         skipped=lifted.skipped,
     )
@@ -116,7 +132,9 @@ def _refuse_if_elsewhere(launch: Launch) -> None:
     if in_image or launch.wrapper(*CONTAINERS):
         raise NoRehearsalError("its Python is in a container; run the rehearsal inside that")
     if remote := launch.wrapper(*REMOTE):
-        raise NoRehearsalError(f"{remote.name} starts it on another host; rehearse the command there")
+        raise NoRehearsalError(
+            f"{remote.name} starts it on another host; rehearse the command there"
+        )
 
 
 def _python(lifted: LiftedLaunch, shell: ShellResult) -> tuple[str, ...]:
@@ -133,7 +151,7 @@ def _python(lifted: LiftedLaunch, shell: ShellResult) -> tuple[str, ...]:
         return (python,)
     path = shell.variables.get("PATH")
     found = shutil.which(str(shell.folder / program) if "/" in program else program, path=path)
-    if not found and not program.endswith(".py"):
+    if not (found or program.endswith(".py") or (shell.folder / program).is_file()):
         raise MissingProgramError(program, shell.doubts)
     # pyenv's launchers are shell scripts, and have their Python beside them.
     places = os.pathsep.join(filter(None, [found and str(Path(found).parent), path]))
@@ -176,7 +194,7 @@ def _task_variables(
     """What srun or mpirun sets. Around a launcher, it usually starts one task on each node."""
     if launch.has_launcher:
         each = step.tasks_per_node.value if step and step.tasks_per_node else 1
-    variables = {}
+    variables: dict[str, str] = {}
     if srun := launch.wrapper("srun"):
         variables |= srun_variables(srun.options, nodes, each, inherited)
     return variables | (mpi_variables(nodes, each) if launch.wrapper("mpirun") else {})

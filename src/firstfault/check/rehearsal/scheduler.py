@@ -29,15 +29,21 @@ def batch_variables(request: ParsedOptions, submitted_in: Path) -> dict[str, str
     return variables
 
 
-def srun_variables(srun: ParsedOptions, nodes: int, each: int, given: Mapping[str, str]) -> dict[str, str]:
+def srun_variables(
+    srun: ParsedOptions, nodes: int, each: int, given: Mapping[str, str]
+) -> dict[str, str]:
     """What srun adds for its first task. Outside a job, it makes the allocation too."""
     variables = {
         **({} if "SLURM_JOB_ID" in given else batch_variables(srun, Path.cwd())),
         **dict.fromkeys(("SLURM_JOB_NODELIST", "SLURM_NODELIST", "SLURM_STEP_NODELIST"), HOST),
         **dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"), "0"),
         **dict.fromkeys(("SLURM_STEP_ID", "SLURM_STEPID"), "0"),
-        **dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_STEP_NUM_TASKS"), str(nodes * each)),
-        **dict.fromkeys(("SLURM_NNODES", "SLURM_JOB_NUM_NODES", "SLURM_STEP_NUM_NODES"), str(nodes)),
+        **dict.fromkeys(
+            ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_STEP_NUM_TASKS"), str(nodes * each)
+        ),
+        **dict.fromkeys(
+            ("SLURM_NNODES", "SLURM_JOB_NUM_NODES", "SLURM_STEP_NUM_NODES"), str(nodes)
+        ),
         **dict.fromkeys(
             ("SLURM_TASKS_PER_NODE", "SLURM_STEP_TASKS_PER_NODE"),
             f"{each}(x{nodes})" if nodes > 1 else str(each),

@@ -40,7 +40,9 @@ _MAKES_NO_FILE = word_set(
     printenv sleep trap true : cat ls df free shift read exit wait eval source . srun sbatch bash"""
 )
 _MAKES_ITS_ARGUMENTS = word_set("mkdir touch tee ln cp mv rm chmod sed")
-_INSTALLS = re.compile(r"\b(?:pip3?|uv|conda|mamba|poetry|setup\.py)\b.* (?:install|sync|develop)\b")
+_INSTALLS = re.compile(
+    r"\b(?:pip3?|uv|conda|mamba|poetry|setup\.py)\b.* (?:install|sync|develop)\b"
+)
 # They describe the other nodes, which the rehearsal replaces or never uses.
 _OF_THE_NETWORK = re.compile(r"MASTER_|NCCL_|GLOO_|NODE_RANK|RDZV|(?i:head_node)")
 _VALUE, _FAILED = "FIRSTFAULT_VALUE_", "FIRSTFAULT_FAILED_"
@@ -86,7 +88,11 @@ class ShellResult:
 
 
 def complete(
-    lifted: LiftedLaunch, environment: Mapping[str, str], start: Path, scratch: Path, deadline: float
+    lifted: LiftedLaunch,
+    environment: Mapping[str, str],
+    start: Path,
+    scratch: Path,
+    deadline: float,
 ) -> ShellResult:
     """The shell's state at the launch. `environment` and `start` are those it began with."""
     launch, allocation = lifted.traced.launch, lifted.traced.allocation
@@ -94,7 +100,8 @@ def complete(
     result = ShellResult(start, {**environment, **of_job})
     set_up = [words for words in lifted.before if _SET_UP.match(_as_written(words))]
     needed = [*lifted.words, *launch.script_words, *launch.environment.values()]
-    if lines := list(_shell_lines(set_up, needed, spans := {})):
+    spans: dict[Span, int] = {}
+    if lines := list(_shell_lines(set_up, needed, spans)):
         _run(lines, result, scratch, deadline)
         result.values = {
             span: result.variables.pop(f"{_VALUE}{number}")

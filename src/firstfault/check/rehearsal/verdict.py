@@ -36,7 +36,9 @@ _OF_NAMES = re.compile(
     r"|No module named|unrecognized arguments|not used by the HfArgumentParser"
 )
 _OF_FILES = re.compile(r"(?i)FileNotFound|NotADirectory|OSError|no such|not (?:found|exist)|exists")
-_OF_NUMBERS = re.compile(r"(?:Assertion|Value|Runtime|ZeroDivision|Index)Error|Misconfig|SystemExit")
+_OF_NUMBERS = re.compile(
+    r"(?:Assertion|Value|Runtime|ZeroDivision|Index)Error|Misconfig|SystemExit"
+)
 _OF_THE_NODE = re.compile(
     r"KeyError: '(?:SLURM|OMPI_|PMIX?_|MV2_|PBS_|LSB_|CUDA_VISIBLE_DEVICES)|'scontrol'|scontrol: "
 )
@@ -57,7 +59,9 @@ def judge(rank: FirstRank, outcome: RankOutcome, timeout: float) -> Results:
         why = f"it printed over {MOST_OUTPUT >> 20} MB" if is_flood else _too_slow(timeout)
         results = skipped(f"the rest of {rank.name}", why) + results
     elif not outcome.events:
-        results = skipped(rank.name, f"its Python did not start: {_last_line(outcome).text}") + results
+        results = (
+            skipped(rank.name, f"its Python did not start: {_last_line(outcome).text}") + results
+        )
     elif outcome.status == 0:
         why = "it ended with status 0 before it joined a group or asked for a device"
         last = _last_line(outcome).text
@@ -131,10 +135,7 @@ def _diagnosed(
         source = linecache.getline(str(rank.folder / location.file), location.line).strip()
         location = _shown(location, rank)
         quotes[1:1] = [Evidence(location.file, location.line, source[:QUOTE_LIMIT])] * bool(source)
-    return Finding(
-        **{name: getattr(cause, name) for name in Finding.__dataclass_fields__}
-        | {"severity": "error", "location": location, "evidence": tuple(quotes), "ranks": ()}
-    )
+    return replace(cause, severity="error", location=location, evidence=tuple(quotes), ranks=())
 
 
 def _reasons_of_ours(
@@ -155,19 +156,25 @@ def _reasons_of_ours(
         yield "it waits for input, and a rehearsal gives none"
     for doubt in doubts:
         if doubt.subject == "made":
-            if _OF_FILES.search(text) and re.search(rf"\b{re.escape(doubt.stand_in.strip('./'))}\b", text):
+            if _OF_FILES.search(text) and re.search(
+                rf"\b{re.escape(doubt.stand_in.strip('./'))}\b", text
+            ):
                 yield f"it needs {doubt.what}, and {doubt.why}"
         elif doubt.stand_in and re.search(rf"['\" /]{re.escape(doubt.stand_in)}(?:['\"/]|$)", text):
             yield f"it failed on a stand-in for {doubt.what}"
 
 
-def _lacks_gpu(finding: Finding, text: str, chain: Sequence[GuardEvent], outcome: RankOutcome) -> bool:
+def _lacks_gpu(
+    finding: Finding, text: str, chain: Sequence[GuardEvent], outcome: RankOutcome
+) -> bool:
     if finding.id in _NO_GPU_CAUSES or _DRIVER.search(text):
         return True
     frames = [frame for each in chain for frame in each.frames]
     # A library that was told that there is no GPU may leave any of its names undefined.
     importing = [frame.file for frame in frames if frame.function == "<module>"]
-    is_denied = any(f"/{name}/" in file for name in outcome.texts("denied") for file in importing[-1:])
+    is_denied = any(
+        f"/{name}/" in file for name in outcome.texts("denied") for file in importing[-1:]
+    )
     if is_denied and not re.search(r"ModuleNotFoundError|ImportError|SyntaxError", text):
         return True
     if _OF_NAMES.search(text) or finding.id == "bad-argument" or finding.category == "data":
@@ -175,10 +182,14 @@ def _lacks_gpu(finding: Finding, text: str, chain: Sequence[GuardEvent], outcome
     line = finding.evidence[1].text if finding.location and finding.evidence[1:] else ""
     if re.search(r"\btorch\.version\.cuda\b|\bis_nccl_available\b|\bbackends\.cud", line):
         return True
-    is_refusal = bool(_OF_NUMBERS.search(text) or re.match(r"(?:OSError|Exception|ImportError)", text))
+    is_refusal = bool(
+        _OF_NUMBERS.search(text) or re.match(r"(?:OSError|Exception|ImportError)", text)
+    )
     if is_refusal and outcome.first("looked-for-gpus"):
         return True
-    return is_refusal and bool(_GPU_WORDS.search(text) or (text.startswith("Assert") and ".cuda." in line))
+    return is_refusal and bool(
+        _GPU_WORDS.search(text) or (text.startswith("Assert") and ".cuda." in line)
+    )
 
 
 def _may_explain(doubt: Doubt, finding: Finding, text: str) -> bool:

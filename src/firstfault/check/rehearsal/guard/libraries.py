@@ -61,7 +61,7 @@ class _Finder:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (each.find_spec(name, path, target) for each in later if hasattr(each, "find_spec"))
-        spec = next(filter(None, specs), None)
+        spec: Any = next(filter(None, specs), None)
         if spec and spec.loader:
             spec.loader = _PatchingLoader(spec.loader)
         return spec
@@ -136,8 +136,9 @@ def _pretend_gpus(module: Any) -> None:
     _replace(module, "is_available", _answering("pretended", True, False))
     _replace(module, "is_bf16_supported", _answering("pretended", True, False))
     _replace(module, "device_count", _answering("counted", SETTINGS["gpus"], 0))
-    cuda = sys.modules["torch"].device("cuda")
-    _replace(module, "current_accelerator", _answering("pretended", cuda, None))
+    has_gpus = _answering("pretended", True, False)
+    torch = sys.modules["torch"]
+    _replace(module, "current_accelerator", lambda *_: torch.device("cuda") if has_gpus() else None)
 
 
 class _TrainerArguments:
