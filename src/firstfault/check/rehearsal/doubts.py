@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-Subject = Literal["python", "files", "made", "arguments", "numbers"]
+# What the rehearsal may have got wrong. A `path` or a `variable` is told only if a failure names it.
+Subject = Literal["python", "files", "arguments", "numbers", "path", "variable"]
 
 
 class Doubt(NamedTuple):
-    """A way in which the rehearsal may differ from the job. It is listed as skipped."""
+    """A way in which the rehearsal may differ from the job."""
 
-    subject: Subject  # the failures that it may have caused
+    subject: Subject
     what: str
     why: str
-    stand_in: str = ""  # a value that we made up; a failure that quotes it is ours
+    stand_in: str = ""  # the made-up value, or the path or variable in doubt
 
 
 class NoRehearsalError(Exception):

@@ -26,7 +26,7 @@ from firstfault.launch.commands.options import ParsedOptions
 from firstfault.launch.commands.reader import read_launch
 from firstfault.launch.commands.slurm import SrunStep, step_of
 from firstfault.launch.commands.wrappers import CONTAINERS, ENVIRONMENT_MANAGERS, PYTHON, REMOTE
-from firstfault.model.report import Skipped
+from firstfault.model.report import Frame, Skipped
 
 USUAL_GPUS = 8  # on a node, where nothing tells
 
@@ -40,11 +40,13 @@ class FirstRank:
     """Rank 0, as its launcher would start it."""
 
     name: str  # of its script
+    launched_at: Frame | None  # in a job script
     python: tuple[str, ...]  # a command
     arguments: tuple[str, ...]  # Python's
     environment: Mapping[str, str]  # the launcher's own
     variables: Mapping[str, str]  # what the launcher adds
     folder: Path
+    new_folders: tuple[Path, ...]  # that its job script makes for it
     gpus: int  # how many it is told that it has
     is_gpu_count_known: bool
     hosts: frozenset[str]  # the launch's, which it must not contact
@@ -66,13 +68,9 @@ def first_rank(
     launch = lifted.traced.launch
     _refuse_if_elsewhere(launch)
     shell = complete(lifted, environment, folder, scratch, deadline)
-    if not launch.script_words or (
-        launch.script_words[0].starts_unknown and not launch.has_launcher and not launch.python
-    ):
-        raise NoRehearsalError("the launch names no script that can be known before the job runs")
-    known_doubts = len(shell.doubts)
-    script = shell.text_of(launch.script_words[0], "arguments")
-    if shell.doubts[known_doubts:]:
+    if not launch.script_words:
+        raise NoRehearsalError("the launch names no script")
+    if not (script := shell.sure_text(launch.script_words[0])):
         raise NoRehearsalError("the path of its script is known only when the job runs")
     words = tuple(shell.arguments(launch.script_words[1:]))
     srun = launch.wrapper("srun")
@@ -98,6 +96,7 @@ def first_rank(
         )
         return replace(
             inner,
+            new_folders=(*shell.new_folders, *inner.new_folders),
             gpus=count,
             is_gpu_count_known=bool(gpus),
             hosts=inner.hosts | hosts,
@@ -105,16 +104,18 @@ def first_rank(
             doubts=(*shell.doubts, *inner.doubts),
             skipped=(*lifted.skipped, *inner.skipped),
         )
-    python = _python(lifted, shell)
+    python, span = _python(lifted, shell), launch.span
     if not (launch.has_launcher or launch.python) and "/" not in script:
         script = shutil.which(script, path=shell.variables.get("PATH")) or script
     return FirstRank(
         name=script if launch.is_module else Path(script).name,
+        launched_at=Frame(span.source.name, span.line, "") if span and span.line else None,
         python=python,
         arguments=(*(["-m"] if launch.is_module else []), script, *words),
         environment=shell.variables,
         variables=variables,
         folder=shell.folder,
+        new_folders=tuple(shell.new_folders),
         gpus=count,
         is_gpu_count_known=bool(gpus),
         hosts=hosts,

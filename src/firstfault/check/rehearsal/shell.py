@@ -37,9 +37,10 @@ _SILENCING = re.compile(r"[&\d]?> */dev/null|2>&1")
 _OWN_PATH = re.compile(r"\$(?:0|BASH_SOURCE\b|\{(?:0|BASH_SOURCE(?:\[0\])?)\})")
 _MAKES_NO_FILE = word_set(
     """echo printf set export unset ulimit umask date hostname pwd nvidia-smi scontrol which env
-    printenv sleep trap true : cat ls df free shift read exit wait eval source . srun sbatch bash"""
+    printenv sleep trap true : cat ls df free shift read exit wait eval source . srun sbatch bash
+    rm chmod sed grep module"""
 )
-_MAKES_ITS_ARGUMENTS = word_set("mkdir touch tee ln cp mv rm chmod sed")
+_MAKERS = word_set("mkdir touch tee ln cp mv")  # their arguments show what they make
 _INSTALLS = re.compile(
     r"\b(?:pip3?|uv|conda|mamba|poetry|setup\.py)\b.* (?:install|sync|develop)\b"
 )
@@ -56,6 +57,7 @@ class ShellResult:
     variables: dict[str, str]
     values: dict[Span, str] = field(default_factory=dict)
     doubts: list[Doubt] = field(default_factory=list)
+    new_folders: list[Path] = field(default_factory=list)  # those of its `mkdir -p` lines
 
     def text_of(self, word: Word, subject: Subject | None, name: str = "") -> str:
         """The word, with a stand-in for what stays unknown. That is a doubt about `subject`."""
@@ -68,12 +70,24 @@ class ShellResult:
             else:
                 parts.append(_stand_in(origin))
                 written = origin.text if origin else "a variable"
-                guessed += [written] * (written.strip("${}") != name)  # as in PATH=bin:$PATH
+                if (
+                    written not in ("*", "?") and written.strip("${}") != name
+                ):  # as in PATH=bin:$PATH
+                    guessed.append((written, parts[-1]))
         text = "".join(parts)
-        if subject and guessed:
-            why = f"only the job knows it, so {name or 'the word'} was taken to be {text!r}"
-            self.doubts.append(Doubt(subject, f"the value of {guessed[0]}", why, text))
+        for written, value in guessed if subject else ():
+            why = (
+                f"only the job knows it, so it was taken to be {repr(value) if value else 'empty'}"
+            )
+            assert subject
+            self.doubts.append(Doubt(subject, f"the value of {written}", why, name or text))
         return text
+
+    def sure_text(self, word: Word) -> str | None:
+        """The word, or None if it would need a stand-in."""
+        parts = zip(word.text, word.origins, strict=True)
+        is_sure = all(origin in self.values for char, origin in parts if unknowns_in(char))
+        return self.text_of(word, None) if is_sure else None
 
     def arguments(self, words: Sequence[Word]) -> Iterator[str]:
         """The words as the program gets them."""
@@ -81,7 +95,9 @@ class ShellResult:
             text = self.text_of(word, "arguments")
             if word.known is not None:
                 yield text
-            elif "*" in text and (names := sorted(glob.glob(text, root_dir=self.folder))):  # noqa: PTH207
+            elif {"*", "?"} & set(text) and (
+                names := sorted(glob.glob(text, root_dir=self.folder))
+            ):  # noqa: PTH207
                 yield from names
             elif text:
                 yield text
@@ -99,7 +115,8 @@ def complete(
     of_job = batch_variables(allocation, start) if allocation else {}
     result = ShellResult(start, {**environment, **of_job})
     set_up = [words for words in lifted.before if _SET_UP.match(_as_written(words))]
-    needed = [*lifted.words, *launch.script_words, *launch.environment.values()]
+    makers = (word for words in lifted.before if words[0].text in _MAKERS for word in words)
+    needed = [*lifted.words, *launch.script_words, *launch.environment.values(), *makers]
     spans: dict[Span, int] = {}
     if lines := list(_shell_lines(set_up, needed, spans)):
         _run(lines, result, scratch, deadline)
@@ -113,7 +130,9 @@ def complete(
                 subject: Subject = "files" if words[0].text in ("cd", "pushd") else "python"
                 result.doubts.append(Doubt(subject, f"`{_as_written(words)}`", "it failed here"))
     _add_exports(result, lifted, environment)
-    result.doubts += _not_run([each for each in lifted.before if each not in set_up], lifted)
+    others = [each for each in lifted.before if each not in set_up]
+    result.new_folders += _folders_to_make(lifted.before, result)
+    result.doubts += list(_not_run(others, lifted, result))
     return result
 
 
@@ -127,11 +146,22 @@ def _add_exports(result: ShellResult, lifted: LiftedLaunch, began: Mapping[str, 
         is_forgotten = word.known is None and word.span is None
         if word.text == began.get(name, "" if name in lifted.unset else None) or is_forgotten:
             continue
-        subject: Subject = "python" if name in ("PATH", "PYTHONPATH") else "numbers"
+        subject: Subject = "python" if name in ("PATH", "PYTHONPATH") else "variable"
         text = result.text_of(word, None if _OF_THE_NETWORK.search(name) else subject, name)
         if name.endswith("PATH") and began.get(name) and name in result.variables:
             text = text.replace(began[name], result.variables[name])  # keep what was activated
         result.variables[name] = text
+
+
+def _folders_to_make(commands: Sequence[list[Word]], shell: ShellResult) -> Iterator[Path]:
+    """The folders of the script's `mkdir -p` lines, as far as their paths are sure."""
+    has_moved = False
+    for name, *words in reversed(commands):
+        has_moved |= name.text in ("cd", "pushd", "popd")
+        for word in words[1:] if name.text == "mkdir" and words and words[0].text == "-p" else ():
+            path = shell.sure_text(word)
+            if path and not path.startswith("-") and (path.startswith("/") or not has_moved):
+                yield shell.folder / path
 
 
 def _as_written(words: Sequence[Word]) -> str:
@@ -231,7 +261,9 @@ def _run(lines: Sequence[str], result: ShellResult, scratch: Path, deadline: flo
     dump.unlink()
 
 
-def _not_run(commands: Sequence[list[Word]], lifted: LiftedLaunch) -> Iterator[Doubt]:
+def _not_run(
+    commands: Sequence[list[Word]], lifted: LiftedLaunch, shell: ShellResult
+) -> Iterator[Doubt]:
     """A doubt for each earlier command that may prepare something for the launch."""
     followed = {Path(script.name).name for script in lifted.trace.scripts}
     why = "the job script's other commands are not run"
@@ -242,11 +274,14 @@ def _not_run(commands: Sequence[list[Word]], lifted: LiftedLaunch) -> Iterator[D
             yield Doubt("python", what, why)
         elif name in ("source", ".") and Path(text.split()[:2][-1]).name not in followed:
             yield Doubt("python", what, "the file was not read")
-            yield Doubt("arguments", what, "the file was not read")
-        elif name in _MAKES_ITS_ARGUMENTS:
-            paths = (word.text.rstrip("/") for word in words[1:] if word.text[:1] != "-")
-            yield from (Doubt("made", what, why, os.path.normpath(path)) for path in paths)
+        elif name in _MAKERS:
+            paths = [shell.text_of(word, None) for word in words[1:] if word.text[:1] != "-"]
+            if name in ("ln", "cp", "mv") and paths:
+                paths = [paths[-1], *(f"{paths[-1]}/{Path(each).name}" for each in paths[:-1])]
+            yield from (Doubt("path", what, why, os.path.normpath(path)) for path in paths)
         elif name not in _MAKES_NO_FILE and name not in followed:
             yield Doubt("files", what, why)
+    named = " ".join(word.text for word in lifted.traced.launch.script_words)
     for path in lifted.trace.written:
-        yield Doubt("made", f"the file {path}", why, path)
+        # An old copy of a file that the script is given may be wrong, as well as missing.
+        yield Doubt("arguments" if path in named else "path", f"the writing of {path}", why, path)

@@ -7,7 +7,8 @@ import os
 import shutil
 import signal
 import time
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,7 +63,7 @@ def run_rank(rank: FirstRank, scratch: Path, deadline: float) -> RankOutcome:
     command = [*rank.python, str(_install_guard(rank, scratch, journal))]
     events: list[GuardEvent] = []
     asked_at: float | None = None
-    with journal.open() as lines:
+    with journal.open() as lines, _folders_made(rank.new_folders):
 
         def read_events() -> None:
             for kind, pid, what, frames in map(ast.literal_eval, lines.readlines()):
@@ -85,6 +86,22 @@ def run_rank(rank: FirstRank, scratch: Path, deadline: float) -> RankOutcome:
         status = run_kept(command, rank.environment, rank.folder, log, is_over)
         read_events()
     return RankOutcome(None if asked_at else status, events, log)
+
+
+@contextmanager
+def _folders_made(folders: Sequence[Path]) -> Iterator[None]:
+    """Make the folders, and afterwards remove those of them that are new and still empty."""
+    made = []
+    for path in (each for folder in folders for each in (*reversed(folder.parents), folder)):
+        with suppress(OSError):
+            path.mkdir()
+            made.append(path)
+    try:
+        yield
+    finally:
+        for path in reversed(made):
+            with suppress(OSError):
+                path.rmdir()
 
 
 def _install_guard(rank: FirstRank, scratch: Path, journal: Path) -> Path:

@@ -39,6 +39,7 @@ _OF_FILES = re.compile(r"(?i)FileNotFound|NotADirectory|OSError|no such|not (?:f
 _OF_NUMBERS = re.compile(
     r"(?:Assertion|Value|Runtime|ZeroDivision|Index)Error|Misconfig|SystemExit"
 )
+_SIZE_WORDS = re.compile(r"(?i)world|size|rank|divi|modulo| % | // |device|process|node|task")
 _OF_THE_NODE = re.compile(
     r"KeyError: '(?:SLURM|OMPI_|PMIX?_|MV2_|PBS_|LSB_|CUDA_VISIBLE_DEVICES)|'scontrol'|scontrol: "
 )
@@ -73,15 +74,16 @@ def judge(rank: FirstRank, outcome: RankOutcome, timeout: float) -> Results:
     if outcome.first("pretended", "counted"):
         results += skipped("the GPUs", "the script was told that it has them, and none was tried")
     for doubt in doubts:
-        results += skipped(doubt.what, doubt.why) if doubt.subject != "made" else Results()
+        if doubt.subject not in ("path", "variable"):
+            results += skipped(doubt.what, doubt.why)
     return results
 
 
 def _stopped(rank: FirstRank, stop: GuardEvent, timeout: float) -> Results:
-    frame = innermost_user_frame(stop.frames)
+    frame = _user_frame(stop.frames)
     place = f"{_shown(frame, rank).file}:{frame.line}" if frame else None
     at = f", at {place}" if place else ""
-    rest = f"{rank.name} from {place} on" if place else f"the rest of {rank.name}"
+    rest = f"everything from {place} on" if place else f"the rest of {rank.name}"
     if stop.kind in GOALS:
         reached = passed("rehearsal", f"{rank.name} starts without an error, and {stop.what}{at}")
         return reached + skipped(rest, "a rehearsal ends there")
@@ -106,10 +108,12 @@ def _failed(rank: FirstRank, outcome: RankOutcome, doubts: Sequence[Doubt]) -> R
         texts.append("SystemExit")
     text = "\n".join(texts)
     said = finding.evidence[0].text
-    place = f" from {finding.location.file}:{finding.location.line} on" if finding.location else ""
+    at = finding.location
+    rest = f"everything from {at.file}:{at.line} on" if at else rank.name
     if reason := next(_reasons_of_ours(finding, text, chain, outcome, doubts), None):
-        return skipped(rank.name + place, f"{reason}: {said}")
-    if finding.category == "network" or any(_may_explain(each, finding, text) for each in doubts):
+        return skipped(rest, f"{reason}: {said}")
+    code = _code_before(finding.location)
+    if finding.category == "network" or any(_may_explain(d, finding, text, code) for d in doubts):
         return Results(findings=(replace(finding, severity="warning", confidence="likely"),))
     return Results(findings=(finding,))
 
@@ -129,11 +133,12 @@ def _diagnosed(
             values, variant="rehearsal", evidence=[quote], confidence="confirmed"
         )
     stacks = [each.frames for each in (*chain[:1], leaving) if each]
-    location = cause.location or next(filter(None, map(innermost_user_frame, stacks)), None)
+    stacks.insert(0, (cause.location,) if cause.location else ())
+    location = next(filter(None, map(_user_frame, stacks)), None)
     quotes = [each._replace(file=f"output of {rank.name}") for each in cause.evidence]
+    location = _shown(location, rank) if location else rank.launched_at
     if location:
-        source = linecache.getline(str(rank.folder / location.file), location.line).strip()
-        location = _shown(location, rank)
+        source = linecache.getline(location.file, location.line).strip()
         quotes[1:1] = [Evidence(location.file, location.line, source[:QUOTE_LIMIT])] * bool(source)
     return replace(cause, severity="error", location=location, evidence=tuple(quotes), ranks=())
 
@@ -154,14 +159,15 @@ def _reasons_of_ours(
         yield "it needs something that only the scheduler provides"
     if re.search(r"EOFError: EOF when reading a line|BdbQuit", text):
         yield "it waits for input, and a rehearsal gives none"
+    if any("_firstfault_guard" in frame.file for each in chain for frame in each.frames[-1:]):
+        yield "the rehearsal does not suit this release of a library"
     for doubt in doubts:
-        if doubt.subject == "made":
-            if _OF_FILES.search(text) and re.search(
-                rf"\b{re.escape(doubt.stand_in.strip('./'))}\b", text
-            ):
-                yield f"it needs {doubt.what}, and {doubt.why}"
-        elif doubt.stand_in and re.search(rf"['\" /]{re.escape(doubt.stand_in)}(?:['\"/]|$)", text):
-            yield f"it failed on a stand-in for {doubt.what}"
+        name = re.escape(doubt.stand_in)
+        is_quoted = doubt.stand_in.strip("./") and re.search(rf"(?<![\w.-]){name}(?![\w.-])", text)
+        if is_quoted and doubt.subject == "path" and _OF_FILES.search(text):
+            yield f"it needs {doubt.what}, and {doubt.why}"
+        elif is_quoted and doubt.subject == "arguments" and not name.isdecimal():
+            yield f"it needs {doubt.what}, and {doubt.why}"
 
 
 def _lacks_gpu(
@@ -179,20 +185,20 @@ def _lacks_gpu(
         return True
     if _OF_NAMES.search(text) or finding.id == "bad-argument" or finding.category == "data":
         return False
-    line = finding.evidence[1].text if finding.location and finding.evidence[1:] else ""
-    if re.search(r"\btorch\.version\.cuda\b|\bis_nccl_available\b|\bbackends\.cud", line):
+    code = _code_before(finding.location)
+    if re.search(r"\btorch\.version\.cuda\b|\bis_nccl_available\b|\bbackends\.cud", code):
         return True
     is_refusal = bool(
         _OF_NUMBERS.search(text) or re.match(r"(?:OSError|Exception|ImportError)", text)
     )
     if is_refusal and outcome.first("looked-for-gpus"):
         return True
-    return is_refusal and bool(
-        _GPU_WORDS.search(text) or (text.startswith("Assert") and ".cuda." in line)
-    )
+    if re.search(r"(?i)divisible|multiple of|invalid (?!device)", text):
+        return False
+    return is_refusal and bool(_GPU_WORDS.search(text) or ".cuda." in code)
 
 
-def _may_explain(doubt: Doubt, finding: Finding, text: str) -> bool:
+def _may_explain(doubt: Doubt, finding: Finding, text: str, code: str) -> bool:
     """Whether the job itself might get past this failure, if the doubt is borne out."""
     is_of_files = bool(_OF_FILES.search(text)) or finding.id == "script-not-found"
     is_of_imports = bool(re.search("ModuleNotFoundError|ImportError|No module named", text))
@@ -202,8 +208,18 @@ def _may_explain(doubt: Doubt, finding: Finding, text: str) -> bool:
         return is_of_files or is_of_imports or "AssertionError" in text
     if doubt.subject == "arguments":
         return not _OF_NAMES.search(text)
-    is_of_numbers = bool(_OF_NUMBERS.search(text)) and not _OF_NAMES.search(text)
-    return doubt.subject == "numbers" and is_of_numbers and not is_of_files
+    if doubt.subject == "variable":
+        return doubt.stand_in in text + code
+    is_refusal = bool(_OF_NUMBERS.search(text)) and not _OF_NAMES.search(text)
+    return doubt.subject == "numbers" and is_refusal and bool(_SIZE_WORDS.search(text + code))
+
+
+def _code_before(frame: Frame | None) -> str:
+    """The frame's line and the one before it, which may be the `if` of a `raise`."""
+    if frame is None:
+        return ""
+    before, line = (linecache.getline(frame.file, frame.line - back) for back in (1, 0))
+    return before + line if before.rstrip().endswith(":") else line
 
 
 def _last_line(outcome: RankOutcome) -> Evidence:
@@ -212,8 +228,13 @@ def _last_line(outcome: RankOutcome) -> Evidence:
     return Evidence(str(outcome.log), len(lines) if text else None, text, before=tuple(before))
 
 
+def _user_frame(frames: Sequence[Frame]) -> Frame | None:
+    """The innermost frame in a file of the user's. A dataclass's `__init__` is in `<string>`."""
+    return innermost_user_frame([each for each in frames if not each.file.startswith("<")])
+
+
 def _shown(frame: Frame, rank: FirstRank) -> Frame:
-    """The frame, with its file as seen from here if it lies below our folder."""
+    """The frame, with its file as seen from our own folder."""
     path = (rank.folder / frame.file).resolve()
-    is_below = path.is_relative_to(Path.cwd()) and not frame.file.startswith("<")
-    return frame._replace(file=str(path.relative_to(Path.cwd()))) if is_below else frame
+    shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    return frame._replace(file=str(shown))
