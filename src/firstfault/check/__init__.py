@@ -48,13 +48,13 @@ def check_launch(
 
 
 def rehearse_launch(
-    command: Sequence[str], *, timeout: float, progress: Callable[[str], None], known: Findings
+    command: Sequence[str], *, timeout: float, progress: Callable[[str], None]
 ) -> Findings:
     """The verdict on the start-up of the command's script, which runs here as rank 0."""
     _validate(timeout)
     from firstfault.check.rehearsal import rehearse
 
-    return rehearse(command, timeout, progress, known)
+    return rehearse(command, timeout, progress)
 
 
 def _validate(timeout: float) -> None:

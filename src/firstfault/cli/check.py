@@ -27,14 +27,12 @@ def examine(command: Sequence[str], timeout: float = DEFAULT_TIMEOUT) -> Finding
 
 def _rehearse(command: Sequence[str], timeout: float) -> Findings:
     """Lint the command, and run its script's start-up on this machine."""
-    from firstfault import api
     from firstfault.check import rehearse_launch
     from firstfault.privacy.secrets import mask
 
     if not command:
         raise InputError("--rehearse needs a launch command or a job script after --")
-    known = api.lint(command=command)
-    return mask(rehearse_launch(command, timeout=timeout, progress=_show, known=known))
+    return mask(rehearse_launch(command, timeout=timeout, progress=_show))
 
 
 def _show(stage: str) -> None:

@@ -14,7 +14,9 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from firstfault import api
 from firstfault.check.rehearsal.doubts import NoRehearsalError
+from firstfault.check.rehearsal.lifting import with_shell
 from firstfault.check.rehearsal.rank import MissingProgramError, first_rank
 from firstfault.check.rehearsal.stage import run_rank
 from firstfault.check.rehearsal.verdict import judge
@@ -24,10 +26,9 @@ from firstfault.model.report import Finding, Findings
 _MOST_WRITTEN = 5
 
 
-def rehearse(
-    command: Sequence[str], timeout: float, progress: Callable[[str], None], known: Findings
-) -> Findings:
-    """The verdict on the start-up of the launch in `command`, together with lint's `known`."""
+def rehearse(command: Sequence[str], timeout: float, progress: Callable[[str], None]) -> Findings:
+    """The verdict on the start-up of the launch in `command`, together with lint's findings."""
+    known = api.lint(command=with_shell(command, Path()))
     with tempfile.TemporaryDirectory(prefix="firstfault-") as scratch:
         results = _rehearse(command, timeout, progress, Path(scratch))
     more = tuple(each for each in known.findings if not _is_repeated(each, results.findings))
@@ -39,7 +40,7 @@ def _rehearse(
 ) -> Results:
     deadline = time.monotonic() + timeout
     try:
-        rank = first_rank(command, os.environ, Path.cwd(), scratch, deadline)
+        rank = first_rank(command, os.environ, Path(), scratch, deadline)
     except NoRehearsalError as reason:
         return skipped("the rehearsal", str(reason))
     except MissingProgramError as missing:

@@ -13,11 +13,13 @@ from firstfault.launch.commands.wrappers import MULTI_NODE_WRAPPERS, starts_shel
 from firstfault.launch.inputs import FileFinder
 from firstfault.launch.recognise import kind_of
 from firstfault.launch.shell.tracer import ShellTrace, TracedLaunch, trace_command
-from firstfault.launch.text import Word
+from firstfault.launch.text import UNKNOWN, Word
+from firstfault.model.errors import InputError
 from firstfault.model.report import Skipped
 
 # `${NAME:-default}` and `[ -z "$NAME" ]`, with which a script says that NAME may be unset.
 _OPTIONAL = re.compile(r"""\$\{([A-Za-z_]\w*):[-=+]|-[nz] +"?\$\{?([A-Za-z_]\w*)""")
+_CHANGED_BY_SET_UP = ("PWD", "OLDPWD", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "VIRTUAL_ENV")
 
 
 class LiftedLaunch(NamedTuple):
@@ -35,14 +37,18 @@ def with_shell(command: Sequence[str], folder: Path) -> Sequence[str]:
     """The command, with `bash` before it if it names a job script that has no telling suffix."""
     source = FileFinder().find(command[0], [folder], quiet=True)
     is_script = source is not None and kind_of(source.name, source.text) == "shell"
-    is_launcher = read_launch(command[:1], {}).launcher != "other"  # such as pyenv's torchrun
-    return ["bash", *command] if is_script and not is_launcher else command
+    launch = read_launch(command, {}, folder)
+    is_known = launch.wrappers or launch.launcher != "other"  # such as pyenv's torchrun
+    return ["bash", *command] if is_script and not is_known else command
 
 
 def lift(command: Sequence[str], environment: Mapping[str, str], folder: Path) -> LiftedLaunch:
     """The launch that `command` would reach. Raises `NoRehearsalError` if none can be found."""
     words, variables = command_words(command), environment_words(environment)
-    trace = trace_command(words, variables, FileFinder(), folder)
+    variables |= {name: Word.of(UNKNOWN) for name in _CHANGED_BY_SET_UP if name in variables}
+    trace = trace_command(words, variables, files := FileFinder(), folder)
+    if not (trace.launches or trace.scripts) and files.missing:
+        raise InputError("{}: {}".format(*files.missing.popitem()))
     # To the tracer, any variable may be inherited. We know the environment, so we can say better.
     found = (each for script in trace.scripts for each in _OPTIONAL.findall(script.text))
     names = {first or second for first, second in found} - environment.keys()

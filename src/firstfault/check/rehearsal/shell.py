@@ -97,7 +97,7 @@ class ShellResult:
                 yield text
             elif {"*", "?"} & set(text) and (
                 names := sorted(glob.glob(text, root_dir=self.folder))
-            ):  # noqa: PTH207
+            ):
                 yield from names
             elif text:
                 yield text
@@ -112,6 +112,7 @@ def complete(
 ) -> ShellResult:
     """The shell's state at the launch. `environment` and `start` are those it began with."""
     launch, allocation = lifted.traced.launch, lifted.traced.allocation
+    start = start.absolute()
     of_job = batch_variables(allocation, start) if allocation else {}
     result = ShellResult(start, {**environment, **of_job})
     set_up = [words for words in lifted.before if _SET_UP.match(_as_written(words))]

@@ -138,6 +138,7 @@ def _diagnosed(
     quotes = [each._replace(file=f"output of {rank.name}") for each in cause.evidence]
     location = _shown(location, rank) if location else rank.launched_at
     if location:
+        linecache.checkcache(location.file)
         source = linecache.getline(location.file, location.line).strip()
         quotes[1:1] = [Evidence(location.file, location.line, source[:QUOTE_LIMIT])] * bool(source)
     return replace(cause, severity="error", location=location, evidence=tuple(quotes), ranks=())
@@ -164,9 +165,9 @@ def _reasons_of_ours(
     for doubt in doubts:
         name = re.escape(doubt.stand_in)
         is_quoted = doubt.stand_in.strip("./") and re.search(rf"(?<![\w.-]){name}(?![\w.-])", text)
-        if is_quoted and doubt.subject == "path" and _OF_FILES.search(text):
-            yield f"it needs {doubt.what}, and {doubt.why}"
-        elif is_quoted and doubt.subject == "arguments" and not name.isdecimal():
+        if (is_quoted and doubt.subject == "path" and _OF_FILES.search(text)) or (
+            is_quoted and doubt.subject == "arguments" and not name.isdecimal()
+        ):
             yield f"it needs {doubt.what}, and {doubt.why}"
 
 
