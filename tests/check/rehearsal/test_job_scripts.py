@@ -72,6 +72,7 @@ def test_a_job_script_can_be_named_in_any_way(project, command):
         ("echo 1 > data.bin", "open('data.bin')", None, "it needs the writing of data.bin"),
         ("pip install -e .", "import mine", "warning", "pip install"),
         ("source /nowhere/bin/activate", "import mine", "warning", "it failed here"),
+        ("[ -d a ] && export B=1 || export B=2", "import os\nos.environ['B']", "warning", ""),
         ("cd /nowhere", "open('data.bin')", "warning", "it failed here"),
         ("A=$(./pick)", "import sys\nopen(sys.argv[1])", None, "it needs the value of $(./pick)"),
     ],
@@ -89,6 +90,22 @@ def test_the_scripts_folders_are_made_and_the_empty_ones_removed(project):
     project.write("job.sh", "mkdir -p out/a spare/b\ntorchrun train.py\n")
     assert project.rehearse("job.sh", "open('out/a/log', 'w')" + JOIN).passed
     assert not (project.folder / "spare").exists()
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "#SBATCH --chdir=work\ntorchrun train.py",
+        "#SBATCH -N1\nsrun -D work torchrun train.py",
+        "#SBATCH -N1\ncd $SLURM_SUBMIT_DIR/work\ntorchrun train.py",
+        "#PBS -l select=1\ncd $PBS_O_WORKDIR/work\ntorchrun train.py",
+    ],
+)
+def test_the_script_starts_in_the_jobs_folder(project, lines):
+    project.write("job.sh", f"#!/bin/bash\n{lines}\n")
+    project.write("work/train.py", SHOW + JOIN)
+    assert "at work/train.py:" in project.rehearse("job.sh").passed
+    assert ("SLURM_JOB_ID" in shown(project, "work")["variables"]) == ("SBATCH" in lines)
 
 
 def test_further_launches_are_listed(project):
@@ -124,6 +141,7 @@ def test_a_program_that_is_written_in_python_is_rehearsed(project):
         ("srun --container-image=a.sqsh python train.py", "in a container"),
         ("bash -c 'echo hello'", "no launch"),
         ("bash -c 'torchrun $(./pick)/train.py'", "known only when the job runs"),
+        ("site_exec torchrun train.py", "what site_exec does"),
         ("touch ran", "neither a launcher"),
     ],
 )

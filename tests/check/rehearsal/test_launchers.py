@@ -43,7 +43,7 @@ deepspeed_config:
 # A rehearsal sets the first two for itself, and the others name a host or a file of one real run.
 DIFFERENT = ("WANDB_MODE", "PYTHONPATH", "MASTER_ADDR", "TORCHELASTIC_ERROR_FILE")
 # Set by libraries as the launcher imports them, and again as the script does.
-OF_IMPORTS = ("KMP_DUP", "KMP_INIT", "TORCHINDUCTOR_", "TRITON_", "_")
+OF_IMPORTS = ("KMP_DUP", "KMP_INIT", "TORCHINDUCTOR_", "TRITON_", "PYTORCH_NVML", "_")
 
 
 def real_and_rehearsed(project, launch, run=None):
@@ -83,7 +83,9 @@ def test_the_real_launcher_gives_the_same(project, launch):
     with socket.create_server(("127.0.0.1", 0)) as free:
         launch = launch.format(port=free.getsockname()[1]) + " --rate 0.1 'two words'"
     real, rehearsed = real_and_rehearsed(project, launch)
-    names = (real.keys() | rehearsed.keys()) - set(DIFFERENT)
+    # accelerate also hands on each variable under its name in upper case.
+    copies = {name.upper() for name in project.environment if not name.isupper()}
+    names = (real.keys() | rehearsed.keys()) - {*DIFFERENT, *copies}
     differences = {
         name: (real.get(name), rehearsed.get(name))
         for name in names

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-# What the rehearsal may have got wrong. A `path` or a `variable` is told only if a failure names it.
+# What the rehearsal may have got wrong. A `path` or `variable` counts only if a failure names it.
 Subject = Literal["python", "files", "arguments", "numbers", "path", "variable"]
 
 
@@ -14,7 +14,7 @@ class Doubt(NamedTuple):
     subject: Subject
     what: str
     why: str
-    stand_in: str = ""  # the made-up value, or the path or variable in doubt
+    name: str = ""  # the made-up value, or the path or variable in doubt
 
 
 class NoRehearsalError(Exception):

@@ -18,6 +18,7 @@ from firstfault.launch.commands.launchers import STATIC_PORT
 from firstfault.launch.commands.options import ParsedOptions
 
 LOOPBACK = "127.0.0.1"
+_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
 _DYNAMO_DEFAULTS = {
     "dynamo_backend": "no",
     "dynamo_mode": "default",
@@ -115,6 +116,7 @@ def _torchrun(
         "TORCHELASTIC_MAX_RESTARTS": launch.options.text("max_restarts") or "0",
         "TORCHELASTIC_RUN_ID": launch.rendezvous.id or "none",
         "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": launch.options.text("signals_to_handle") or _SIGNALS,
         "TORCHELASTIC_ERROR_FILE": os.devnull,
     }
 

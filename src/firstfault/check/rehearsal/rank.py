@@ -25,7 +25,13 @@ from firstfault.launch.commands.launch import (
 from firstfault.launch.commands.options import ParsedOptions
 from firstfault.launch.commands.reader import read_launch
 from firstfault.launch.commands.slurm import SrunStep, step_of
-from firstfault.launch.commands.wrappers import CONTAINERS, ENVIRONMENT_MANAGERS, PYTHON, REMOTE
+from firstfault.launch.commands.wrappers import (
+    CONTAINERS,
+    ENVIRONMENT_MANAGERS,
+    PYTHON,
+    REMOTE,
+    UNKNOWN_WRAPPER,
+)
 from firstfault.model.report import Frame, Skipped
 
 USUAL_GPUS = 8  # on a node, where nothing tells
@@ -132,6 +138,9 @@ def _refuse_if_elsewhere(launch: Launch) -> None:
     in_image = srun and any(name.startswith("container") for name in srun.options.values)
     if in_image or launch.wrapper(*CONTAINERS):
         raise NoRehearsalError("its Python is in a container; run the rehearsal inside that")
+    if (unknown := launch.wrapper(UNKNOWN_WRAPPER)) and unknown.span:
+        why = f"what {unknown.span.text} does to the launch is not known"
+        raise NoRehearsalError(f"{why}; put `firstfault check --rehearse --` after it")
     if remote := launch.wrapper(*REMOTE):
         raise NoRehearsalError(
             f"{remote.name} starts it on another host; rehearse the command there"

@@ -1,4 +1,4 @@
-"""The variables that Slurm and MPI would give the first task, with this machine as every host."""
+"""The variables that a scheduler and MPI would give the first task, if this machine were every host."""
 
 from __future__ import annotations
 
@@ -7,14 +7,19 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from firstfault.launch.commands.options import ParsedOptions
+from firstfault.launch.commands.schedulers import Request
 from firstfault.launch.commands.slurm import read_step
 
 HOST = "localhost"
 JOB_ID = "1"
+_OTHER_SCHEDULERS = {"PBS": ("PBS_JOBID", "PBS_O_WORKDIR"), "LSF": ("LSB_JOBID", "LS_SUBCWD")}
 
 
 def batch_variables(request: ParsedOptions, submitted_in: Path) -> dict[str, str]:
     """The variables of a batch shell, but for the sizes that the shell's tracer already sets."""
+    if isinstance(request, Request):
+        job, folder = _OTHER_SCHEDULERS[request.scheduler]
+        return {job: JOB_ID, folder: str(submitted_in)}
     variables = {
         **dict.fromkeys(("SLURM_JOB_ID", "SLURM_JOBID"), JOB_ID),
         **dict.fromkeys(("SLURM_JOB_NODELIST", "SLURM_NODELIST", "SLURMD_NODENAME"), HOST),

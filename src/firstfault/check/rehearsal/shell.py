@@ -19,7 +19,7 @@ from firstfault.check.rehearsal.doubts import Doubt, NoRehearsalError, Subject
 from firstfault.check.rehearsal.keeper import run_kept
 from firstfault.check.rehearsal.lifting import LiftedLaunch
 from firstfault.check.rehearsal.scheduler import HOST, batch_variables
-from firstfault.launch.commands.options import word_set
+from firstfault.launch.commands.options import ParsedOptions, word_set
 from firstfault.launch.text import BATCH_NODE_ID, PROBABLY_EMPTY, Span, Word, unknowns_in
 
 _SET_UP = re.compile(
@@ -75,12 +75,10 @@ class ShellResult:
                 ):  # as in PATH=bin:$PATH
                     guessed.append((written, parts[-1]))
         text = "".join(parts)
-        for written, value in guessed if subject else ():
-            why = (
-                f"only the job knows it, so it was taken to be {repr(value) if value else 'empty'}"
-            )
-            assert subject
-            self.doubts.append(Doubt(subject, f"the value of {written}", why, name or text))
+        if subject:
+            for written, value in guessed:
+                why = f"only the job knows it, so it was taken to be {value or 'empty'}"
+                self.doubts.append(Doubt(subject, f"the value of {written}", why, name or text))
         return text
 
     def sure_text(self, word: Word) -> str | None:
@@ -95,10 +93,10 @@ class ShellResult:
             text = self.text_of(word, "arguments")
             if word.known is not None:
                 yield text
-            elif {"*", "?"} & set(text) and (
-                names := sorted(glob.glob(text, root_dir=self.folder))
-            ):
-                yield from names
+                continue
+            is_pattern = "*" in text or "?" in text
+            if names := is_pattern and glob.glob(text, root_dir=self.folder):  # noqa: PTH207
+                yield from sorted(names)
             elif text:
                 yield text
 
@@ -115,6 +113,7 @@ def complete(
     start = start.absolute()
     of_job = batch_variables(allocation, start) if allocation else {}
     result = ShellResult(start, {**environment, **of_job})
+    _change_folder(result, allocation)
     set_up = [words for words in lifted.before if _SET_UP.match(_as_written(words))]
     makers = (word for words in lifted.before if words[0].text in _MAKERS for word in words)
     needed = [*lifted.words, *launch.script_words, *launch.environment.values(), *makers]
@@ -134,7 +133,17 @@ def complete(
     others = [each for each in lifted.before if each not in set_up]
     result.new_folders += _folders_to_make(lifted.before, result)
     result.doubts += list(_not_run(others, lifted, result))
+    for wrapper in launch.wrappers:
+        _change_folder(result, wrapper.options if wrapper.options is not allocation else None)
     return result
+
+
+def _change_folder(result: ShellResult, options: ParsedOptions | None) -> None:
+    """Follow the `--chdir` of sbatch, srun or env."""
+    if word := options and options.get("chdir"):
+        result.folder /= result.text_of(word, "files")
+        if not result.folder.is_dir():
+            raise NoRehearsalError(f"its working directory, {result.folder}, is not here")
 
 
 def _add_exports(result: ShellResult, lifted: LiftedLaunch, began: Mapping[str, str]) -> None:
@@ -144,8 +153,10 @@ def _add_exports(result: ShellResult, lifted: LiftedLaunch, began: Mapping[str, 
         if not name.startswith("SLURM"):
             result.variables.pop(name, None)
     for name, word in exported.items():
-        is_forgotten = word.known is None and word.span is None
-        if word.text == began.get(name, "" if name in lifted.unset else None) or is_forgotten:
+        if word.text in (began.get(name, "" if name in lifted.unset else None), PROBABLY_EMPTY):
+            continue
+        if word.known is None and word.span is None:  # it depends on a branch, or on unread code
+            result.doubts.append(Doubt("variable", f"${name}", "only the job knows it", name))
             continue
         subject: Subject = "python" if name in ("PATH", "PYTHONPATH") else "variable"
         text = result.text_of(word, None if _OF_THE_NETWORK.search(name) else subject, name)

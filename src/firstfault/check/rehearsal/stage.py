@@ -20,6 +20,7 @@ from firstfault.launch.recognise import SHELL_SUFFIXES
 from firstfault.model.report import Frame
 from firstfault.probe.stacks import INSTALLED
 
+GUARD = "_firstfault_guard"
 MOST_OUTPUT = 64 << 20
 # The kinds of event at which the guard ends the script. The first three end a whole start-up.
 GOALS = ("join", "device", "training")
@@ -107,7 +108,7 @@ def _folders_made(folders: Sequence[Path]) -> Iterator[None]:
 def _install_guard(rank: FirstRank, scratch: Path, journal: Path) -> Path:
     """Copy the guard and its settings to `scratch`, and return the file that starts the script."""
     packages = scratch / "site-packages"  # by this name, its frames never pass for the user's code
-    guard = packages / "_firstfault_guard"
+    guard = packages / GUARD
     guard.mkdir(parents=True)
     for file in Path(__file__).with_name("guard").glob("*.py"):
         shutil.copyfile(file, (packages if file.stem == "sitecustomize" else guard) / file.name)

@@ -27,7 +27,7 @@ def install() -> None:
         # Hydra, click and many scripts print an exception themselves, and then exit.
         if (error := sys.exc_info()[1]) is not None:
             _on_exception(None, None, error)
-        record("exit", status if isinstance(status, str) else "", stack())
+        record("exit", "", stack())
         leave(status)
 
     sys.exit = exit
@@ -87,7 +87,7 @@ def _on_command(command: Any, environment: Any = None) -> None:
     # `scontrol show hostnames` only expands a list, and `pip show deepspeed` starts nothing.
     words = text.replace("scontrol show", "").translate(_SHELL_SIGNS).split()
     names = [word.rpartition("/")[2] for word in words]
-    if "nvidia-smi" in names or "rocm-smi" in names:
+    if ("nvidia-smi" in names or "rocm-smi" in names) and not _is_library_call():
         note("looked-for-gpus")
     for before, name in zip(["", *names], names):
         is_starter = name in SETTINGS["starters"] or name.endswith(SETTINGS["shell_suffixes"])
