@@ -21,7 +21,7 @@ setup: .venv/installed  ## make .venv, with firstfault and the tools for its dev
 
 setup-torch: setup  ## add torch and the training frameworks, for the tests that start real jobs
 	$(BIN)/pip install -q torch==2.13.0  # first, or the next line would choose a version
-	$(BIN)/pip install -q numpy ninja accelerate transformers lightning
+	$(BIN)/pip install -q numpy ninja accelerate transformers lightning hydra-core
 	DS_ACCELERATOR=cpu $(BIN)/pip install -q deepspeed
 
 setup-fake-gpu:  ## install a CUDA wheel of torch (5 GB) in build/, and compile the fake GPU for it

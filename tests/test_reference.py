@@ -53,6 +53,9 @@ def names_in(node):
 
 def test_every_variable_that_the_code_uses_is_listed():
     files = [path for part in USES_THE_ENVIRONMENT for path in (SOURCE / part).rglob("*.py")]
+    # These stand in for the launchers and schedulers, whose variables are not firstfault's.
+    imitations = {SOURCE / "check/rehearsal" / name for name in ("launchers.py", "scheduler.py")}
+    files = [path for path in files if path not in imitations]
     texts = (path.read_text(encoding="utf-8") for path in files)
     trees = (ast.parse(text) for text in texts if re.search(r'"[A-Z][A-Z_]+"', text))
     used = {name for tree in trees for node in ast.walk(tree) for name in names_in(node)}

@@ -26,8 +26,8 @@ ENDINGS = {
 EVERY_ENDING = f"""
 import os, sys, torch, torch.distributed as dist
 guard = sys.modules["_firstfault_guard.events"]
-journal, guard.SETTINGS["events"] = guard.SETTINGS["events"], "events"
 open("events", "w")
+journal, guard.SETTINGS["events"] = guard.SETTINGS["events"], "events"
 for ending in {list(ENDINGS)}:
     if os.fork() == 0:
         os.setsid()
@@ -107,7 +107,7 @@ def test_trainer_complains_of_a_flag_although_its_arguments_join_first(project):
 def test_trainer_passes_under_deepspeed(project):
     need_module("transformers")
     need_module("deepspeed")
-    project.write("ds.json", '{"train_batch_size": "auto", "bf16": {"enabled": "auto"}}')
+    project.write("ds.json", '{"train_batch_size": "auto", "zero_optimization": {"stage": 2}}')
     verdict = project.rehearse(
         "deepspeed --num_gpus 4 train.py --bf16 --deepspeed ds.json", TRAINER
     )

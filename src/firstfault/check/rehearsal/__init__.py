@@ -3,7 +3,7 @@
 lifting     finds the launch in a command or job script, and `shell` completes it
 rank        works out rank 0, with the variables of `launchers` and `scheduler`
 stage       runs it under `guard/`, which ends it in time, and `keeper` cleans up
-verdict     has `explain` diagnose a failure, and decides whether it is the job's own
+verdict     has `explain` diagnose a failure, and `failure` says whether it is the job's own
 """
 
 from __future__ import annotations

@@ -89,9 +89,11 @@ def _lacks_gpu(failure: ScriptFailure, outcome: RankOutcome) -> bool:
         return not failure.says(_NAME)
     if not failure.is_refusal or failure.finding.category == "data":
         return False
+    if failure.finding.id == "bad-config-file":  # such as an override named `gpus`
+        return False
     if outcome.first("looked-for-gpus") or re.match(r"\s*(?:if|assert) .*\bcuda\.", failure.code):
         return True
-    is_of_values = failure.says(r"(?i)divisible|multiple of|invalid (?!device)")
+    is_of_values = failure.says(r"(?i)divisible|multiple of|not exist|invalid (?!device)")
     return failure.says(r"(?i)cuda|gpu|nccl|nvidia|accelerator device") and not is_of_values
 
 

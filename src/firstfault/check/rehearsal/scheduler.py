@@ -1,4 +1,4 @@
-"""The variables that a scheduler and MPI would give the first task, if this machine were every host."""
+"""The variables that a scheduler or MPI would give the first task, on this machine."""
 
 from __future__ import annotations
 
