@@ -22,6 +22,7 @@ class Project:
     def __init__(self, folder, output, capture):
         self.folder, self.output, self.capture = folder, output, capture
         self.environment = own_environment() | {"HF_HOME": str(output), "HF_HUB_OFFLINE": "1"}
+        self.environment["PWD"] = str(folder)
 
     def write(self, name, text):
         path = self.folder / name

@@ -117,7 +117,8 @@ def test_harmless_commands_and_temporary_folders_are_allowed(project):
     script = """
 import subprocess, sys, tempfile
 subprocess.run("which deepspeed; true", shell=True)
-subprocess.run([sys.executable, "-c", "print(1)"], check=True)
+subprocess.run([sys.executable, "-c", "print(1); 'deepspeed'"], check=True)
+subprocess.run(["cp", "train.py", "copy.sh"])
 with tempfile.TemporaryDirectory():
     open("notes.txt", "w")
 """

@@ -30,6 +30,37 @@ def test_a_mistake_is_an_error_with_its_line(project, launch, script, cause, lin
     assert cause in (None, found[0]["id"])
 
 
+@pytest.mark.parametrize(
+    ("before", "failure", "cause"),
+    [
+        (
+            "try: import apex9\nexcept ImportError: traceback.print_exc()",
+            "open('a')",
+            "file-not-found",
+        ),
+        (
+            "\nthreading.Thread(target=time.sleep, args=[600]).start()",
+            "open('a')",
+            "file-not-found",
+        ),
+        ("\nsys.excepthook = lambda *_: None", "open('a')", "file-not-found"),
+        ("\n", "try: open('a')\nexcept OSError: sys.exit(3)", "file-not-found"),
+        ("\n", "ctypes.string_at(0)", "segmentation-fault"),
+    ],
+)
+def test_the_error_that_ended_the_script_is_found(project, before, failure, cause):
+    script = f"import ctypes, sys, threading, time, traceback\n{before}\n{failure}"
+    verdict = project.rehearse("python train.py", script)
+    verdict.only_error(cause)
+    assert place(verdict.errors[0]) == ("train.py", 4)
+
+
+def test_an_error_that_native_code_prints_and_outlives_is_no_failure(project):
+    script = "import ctypes, time\nctypes.pythonapi.PyRun_SimpleString(b'1 / 0')\ntime.sleep(0.5)"
+    verdict = project.rehearse("torchrun train.py", script + JOIN)
+    assert verdict.passed and not verdict.findings
+
+
 def test_the_finding_is_that_of_explain(project):
     project.write("data.py", "def load():\n    open('shard-7.bin')\n")
     [found] = project.rehearse("python train.py", "import data\ndata.load()").errors

@@ -53,7 +53,7 @@ def test_a_batch_script_as_people_write_it(project):
     assert "GPUS" not in given["variables"]
 
 
-@pytest.mark.parametrize("command", ["job.sh", "./job.sh", "bash job.sh", "./job"])
+@pytest.mark.parametrize("command", ["job.sh", "./job.sh", "bash job.sh", "./job", "'sh job.sh'"])
 def test_a_job_script_can_be_named_in_any_way(project, command):
     for name in ("job", "job.sh"):
         project.write(name, "#!/bin/bash\n\ntorchrun moved.py\n")
@@ -67,6 +67,8 @@ def test_a_job_script_can_be_named_in_any_way(project, command):
     [
         ("echo start; mkdir -p logs", "open('data.bin')", "error", ""),
         ("python prepare.py", "open('data.bin')", "warning", "python prepare.py"),
+        ("say() { echo $1; }; say hello; srun hostname", "open('data.bin')", "error", ""),
+        ("srun -n 1 python prepare.py", "open('data.bin')", "warning", "srun -n 1 python"),
         ("python prepare.py", "print(misspelt)", "error", "python prepare.py"),
         ("cp /data/data.bin .", "open('data.bin')", None, "it needs `cp /data/data.bin .`"),
         ("echo 1 > data.bin", "open('data.bin')", None, "it needs the writing of data.bin"),
@@ -84,6 +86,27 @@ def test_what_was_not_run_is_not_held_against_the_job(project, before, script, s
     own = [each for each in verdict.findings if each["evidence"][0]["file"] == "output of train.py"]
     assert [each["severity"] for each in own] == [severity] * bool(severity), verdict
     assert gap in verdict.gaps and not verdict.passed
+
+
+def test_values_that_rest_on_the_scripts_own_variables(project):
+    project.write(
+        "job.sh",
+        """
+        #!/bin/bash
+        #SBATCH --array=2-3
+        SEEDS=(7 8 9)
+        export MODEL="meta/llama 8b"  # a comment
+        NAME=${MODEL##*/}
+        RISKY=$(touch ran)
+        TWICE=a/b
+        TWICE=c/d
+        torchrun train.py ${SEEDS[$SLURM_ARRAY_TASK_ID]} "$(basename "$MODEL")" "${NAME^^}" \\
+            $((SLURM_ARRAY_TASK_ID * 3)) x${RISKY%.*} ${TWICE%/*}
+        """,
+    )
+    verdict = project.rehearse("sbatch job.sh", SHOW + JOIN)
+    assert shown(project)["argv"][1:5] == ["9", "llama 8b", "LLAMA 8B", "6"]
+    assert {"the value of ${RISKY%.*}", "the value of ${TWICE%/*}"} <= set(verdict.skipped)
 
 
 def test_the_scripts_folders_are_made_and_the_empty_ones_removed(project):

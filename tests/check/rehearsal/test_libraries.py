@@ -24,7 +24,7 @@ ENDINGS = {
     "torch.save(1, 'ran')": "refused",
 }
 EVERY_ENDING = f"""
-import os, sys, torch, torch.distributed as dist
+import os, pickle, sys, torch, torch.distributed as dist
 guard = sys.modules["_firstfault_guard.events"]
 open("events", "w")
 journal, guard.SETTINGS["events"] = guard.SETTINGS["events"], "events"
@@ -40,7 +40,7 @@ for ending in {list(ENDINGS)}:
     os.wait()
 guard.SETTINGS["events"] = journal
 assert torch.cuda.is_available() and torch.cuda.is_bf16_supported()
-assert 64 // torch.cuda.device_count() == 32
+assert pickle.dumps(torch.ones(1)) and 64 // torch.cuda.device_count() == 32
 dist.init_process_group("nccl")
 """
 TRAINER = """

@@ -1,6 +1,6 @@
 """`check --rehearse`: run a script's start-up here, alone, with no GPU and no peers.
 
-lifting     finds the launch in a command or job script, and `shell` completes it
+lifting     finds the launch in a command or job script, and `shell` and `replay` complete it
 rank        works out rank 0, with the variables of `launchers` and `scheduler`
 stage       runs it under `guard/`, which ends it in time, and `keeper` cleans up
 verdict     has `explain` diagnose a failure, and `failure` says whether it is the job's own

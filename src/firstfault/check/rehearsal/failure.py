@@ -34,7 +34,7 @@ _NAME = (
 _REFUSAL = (
     r"(?m)^(?:Assertion|Value|Runtime|ZeroDivision|Index|OS|Import)Error|^\w*Exception|^exit$"
 )
-_SIZE = r"(?i)world|size|rank|divi|modulo| % | // |device|process|node|task"
+_SIZE = r"(?i)world|rank|divi|modulo| % | // |device|process|node|task"
 
 
 class ScriptFailure(NamedTuple):

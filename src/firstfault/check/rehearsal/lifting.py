@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -34,7 +35,12 @@ class LiftedLaunch(NamedTuple):
 
 
 def with_shell(command: Sequence[str], folder: Path) -> Sequence[str]:
-    """The command, with `bash` before it if it names a job script that has no telling suffix."""
+    """The command, with `bash` before it if it names a job script that has no telling suffix.
+
+    A whole command line in quotes is taken as `bash -c` would take it.
+    """
+    if len(command) == 1 and " " in command[0] and not os.path.exists(folder / command[0]):  # noqa: PTH110
+        return ["bash", "-c", *command]
     source = FileFinder().find(command[0], [folder], quiet=True)
     is_script = source is not None and kind_of(source.name, source.text) == "shell"
     launch = read_launch(command, {}, folder)

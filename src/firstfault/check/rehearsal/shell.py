@@ -1,7 +1,7 @@
-"""Complete a job script's launch with what only a real shell knows.
+"""Complete a job script's launch: its folder, its variables, and the values that lint leaves open.
 
-bash runs the lines that change the folder or activate an environment, and works out values such as
-`$(dirname "$0")`. Nothing else of the job script is run.
+`replay` runs the lines that change the folder or activate an environment. The other commands are
+not run, and each that may matter becomes a doubt.
 """
 
 from __future__ import annotations
@@ -9,17 +9,16 @@ from __future__ import annotations
 import glob
 import os
 import re
-import shlex
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from firstfault.check.rehearsal.doubts import Doubt, NoRehearsalError, Subject
-from firstfault.check.rehearsal.keeper import run_kept
 from firstfault.check.rehearsal.lifting import LiftedLaunch
+from firstfault.check.rehearsal.replay import replay
 from firstfault.check.rehearsal.scheduler import HOST, batch_variables
 from firstfault.launch.commands.options import ParsedOptions, word_set
+from firstfault.launch.commands.wrappers import SHELLS, program_name, unwrap
 from firstfault.launch.text import BATCH_NODE_ID, PROBABLY_EMPTY, Span, Word, unknowns_in
 
 _SET_UP = re.compile(
@@ -28,16 +27,9 @@ _SET_UP = re.compile(
     r"|(?:source|\.) [^;]*?(?:activate|conda\.sh|mamba\.sh|bashrc|profile|/init/\w+|setup-env\.sh"
     r"|/profile\.d/\S+)(?: |$)|eval \$\(\S*(?:conda|mamba) shell"
 )
-# The commands that may run inside `$(...)`. They only print.
-_PRINTERS = word_set(
-    "cd pwd dirname basename realpath readlink date hostname whoami nproc echo head cut tr"
-)
-_PRINTING = re.compile(r"\S*(?:conda|mamba) (?:info|shell)\b|git rev-parse\b")
-_SILENCING = re.compile(r"[&\d]?> */dev/null|2>&1")
-_OWN_PATH = re.compile(r"\$(?:0|BASH_SOURCE\b|\{(?:0|BASH_SOURCE(?:\[0\])?)\})")
 _MAKES_NO_FILE = word_set(
     """echo printf set export unset ulimit umask date hostname pwd nvidia-smi scontrol which env
-    printenv sleep trap true : cat ls df free shift read exit wait eval source . srun sbatch bash
+    printenv sleep trap true : cat ls df free shift read exit wait eval source .
     rm chmod sed grep module"""
 )
 _MAKERS = word_set("mkdir touch tee ln cp mv")  # their arguments show what they make
@@ -46,7 +38,6 @@ _INSTALLS = re.compile(
 )
 # They describe the other nodes, which the rehearsal replaces or never uses.
 _OF_THE_NETWORK = re.compile(r"MASTER_|NCCL_|GLOO_|NODE_RANK|RDZV|(?i:head_node)")
-_VALUE, _FAILED = "FIRSTFAULT_VALUE_", "FIRSTFAULT_FAILED_"
 
 
 @dataclass
@@ -117,18 +108,12 @@ def complete(
     set_up = [words for words in lifted.before if _SET_UP.match(_as_written(words))]
     makers = (word for words in lifted.before if words[0].text in _MAKERS for word in words)
     needed = [*lifted.words, *launch.script_words, *launch.environment.values(), *makers]
-    spans: dict[Span, int] = {}
-    if lines := list(_shell_lines(set_up, needed, spans)):
-        _run(lines, result, scratch, deadline)
-        result.values = {
-            span: result.variables.pop(f"{_VALUE}{number}")
-            for span, number in spans.items()
-            if f"{_VALUE}{number}" in result.variables
-        }
-        for number, words in enumerate(set_up):
-            if result.variables.pop(f"{_FAILED}{number}", None):
-                subject: Subject = "files" if words[0].text in ("cd", "pushd") else "python"
-                result.doubts.append(Doubt(subject, f"`{_as_written(words)}`", "it failed here"))
+    replayed = replay(set_up, needed, result.variables, result.folder, scratch, deadline)
+    result.variables, result.values = replayed.variables, replayed.values
+    result.folder = Path(result.variables.get("PWD", result.folder))
+    for words in replayed.failed:
+        subject: Subject = "files" if words[0].text in ("cd", "pushd") else "python"
+        result.doubts.append(Doubt(subject, f"`{_as_written(words)}`", "it failed here"))
     _add_exports(result, lifted, environment)
     others = [each for each in lifted.before if each not in set_up]
     result.new_folders += _folders_to_make(lifted.before, result)
@@ -196,91 +181,17 @@ def _stand_in(origin: Span | None) -> str:
     return "" if re.fullmatch(r"\$\{?(?!SLURM|RANDOM)[\w@*]+\}?", text) else "1"
 
 
-def _unknown_parts(words: Sequence[Word]) -> Iterator[Span]:
-    for word in words:
-        for char, origin in zip(word.text, word.origins, strict=True) if not word.known else ():
-            if origin and unknowns_in(char) and _only_prints(origin.text):
-                yield origin
-
-
-def _only_prints(substitution: str) -> bool:
-    """Whether it is `~`, or a substitution that runs no command with an effect."""
-    text = _SILENCING.sub("", substitution)
-    commands = re.findall(r"[(|;&`\n]+\s*([^()|;&`\n]*)", text.removesuffix("`"))
-    return text == "~" or (
-        text.startswith(("$", "`"))
-        and not re.search(r"[<>]|\A\$\{?[\d@*]+\}?\Z", _OWN_PATH.sub("$_", text))
-        and all(each.partition(" ")[0] in _PRINTERS or _PRINTING.match(each) for each in commands)
-    )
-
-
-def _shell_lines(
-    set_up: Sequence[list[Word]], needed: Sequence[Word], numbers: dict[Span, int]
-) -> Iterator[str]:
-    """bash's lines for the set-up and the values. `numbers` gets the number of each value."""
-
-    def evaluate(spans: Iterator[Span]) -> Iterator[str]:
-        for span in spans:
-            if span not in numbers:
-                numbers[span] = len(numbers)
-                text = "$HOME" if span.text == "~" else _OWN_PATH.sub("${script}", span.text)
-                yield f"script={shlex.quote(str(Path(span.source.name).absolute()))}"
-                # An unset variable may be one of the script's own, and must not pass for empty.
-                code = shlex.quote(f'set -u; value={text} && printf %s "$value"')
-                yield f'value=$(eval {code}) && export {_VALUE}{numbers[span]}="$value"'
-
-    def quoted(word: Word) -> str:
-        parts = zip(word.text, word.origins, strict=True)
-        return "''" + "".join(
-            f'"${{{_VALUE}{numbers.get(origin, "") if origin else ""}?}}"'
-            if unknowns_in(char)
-            else shlex.quote(char)
-            for char, origin in parts
-        )
-
-    for number, words in enumerate(set_up):
-        place = words[0].span
-        # `$PWD` means the folder in which the script stood at that line.
-        earlier = (
-            each
-            for each in _unknown_parts(needed)
-            if place and each.source is place.source and each.start < place.start
-        )
-        yield from evaluate(earlier)
-        yield from evaluate(_unknown_parts(words))
-        line = " ".join(map(quoted, words))
-        yield f"(: {line}) && {line} || export {_FAILED}{number}=1"
-    yield from evaluate(_unknown_parts(needed))
-
-
-def _run(lines: Sequence[str], result: ShellResult, scratch: Path, deadline: float) -> None:
-    """Run the lines in bash, and put the folder and the variables that they leave in `result`."""
-    dump = scratch / "variables"
-    code = "\n".join([*lines, f"env -0 > {shlex.quote(str(dump))}"])
-    status = run_kept(
-        ["bash", "-c", code],
-        result.variables,
-        result.folder,
-        scratch / "set-up.log",
-        lambda: time.monotonic() > deadline,
-    )
-    if status != 0 or not dump.exists():
-        ending = "ran out of time" if status is None else "ended the shell"
-        raise NoRehearsalError(f"the lines that set up its environment {ending}")
-    pairs = (os.fsdecode(each).partition("=") for each in dump.read_bytes().split(b"\0") if each)
-    result.variables = {name: value for name, _, value in pairs}
-    result.folder = Path(result.variables.get("PWD", result.folder))
-    dump.unlink()
-
-
 def _not_run(
     commands: Sequence[list[Word]], lifted: LiftedLaunch, shell: ShellResult
 ) -> Iterator[Doubt]:
     """A doubt for each earlier command that may prepare something for the launch."""
     followed = {Path(script.name).name for script in lifted.trace.scripts}
+    code = "\n".join(script.text for script in lifted.trace.scripts)
+    functions = {*re.findall(r"(\w+) *\(\)", code), *re.findall(r"function +(\w+)", code)}
     why = "the job script's other commands are not run"
     for words in commands:
-        name, text = words[0].text.rpartition("/")[2], _as_written(words)
+        started = unwrap(words, {}).command or words
+        name, text = program_name(started[0]), _as_written(words)
         what = f"`{' '.join(text.split()[:4])}`"
         if _INSTALLS.search(text):
             yield Doubt("python", what, why)
@@ -291,7 +202,7 @@ def _not_run(
             if name in ("ln", "cp", "mv") and paths:
                 paths = [paths[-1], *(f"{paths[-1]}/{Path(each).name}" for each in paths[:-1])]
             yield from (Doubt("path", what, why, os.path.normpath(path)) for path in paths)
-        elif name not in _MAKES_NO_FILE and name not in followed:
+        elif name not in {*_MAKES_NO_FILE, *SHELLS, *followed, *functions}:
             yield Doubt("files", what, why)
     named = " ".join(word.text for word in lifted.traced.launch.script_words)
     for path in lifted.trace.written:

@@ -30,7 +30,7 @@ _STARTERS = word_set(
     accelerate horovodrun"""
 ).union(MPI, REMOTE)
 _TIME_IS_UP = signal.SIGRTMAX - 1
-_SECONDS_TO_SHOW_STACK = 0.3
+_GRACE_SECONDS = 0.3  # for the guard to record where the script is, or how it failed
 
 
 class GuardEvent(NamedTuple):
@@ -63,30 +63,37 @@ def run_rank(rank: FirstRank, scratch: Path, deadline: float) -> RankOutcome:
     journal.touch()
     command = [*rank.python, str(_install_guard(rank, scratch, journal))]
     events: list[GuardEvent] = []
+    unfinished = ""
     asked_at: float | None = None
+    failed_at: float | None = None
     with journal.open() as lines, _folders_made(rank.new_folders):
 
         def read_events() -> None:
-            for kind, pid, what, frames in map(ast.literal_eval, lines.readlines()):
+            nonlocal unfinished
+            *whole, unfinished = (unfinished + lines.read()).split("\n")
+            for kind, pid, what, frames in map(ast.literal_eval, whole):
                 events.append(GuardEvent(kind, pid, what, tuple(map(Frame._make, frames))))
 
         def is_over() -> bool:
-            nonlocal asked_at
+            nonlocal asked_at, failed_at
             read_events()
             now = time.monotonic()
             if events and asked_at is None and now > deadline:
                 asked_at = now
                 with suppress(OSError):
                     os.kill(events[0].pid, _TIME_IS_UP)
+            # Other threads may keep a script alive after its main one has failed.
+            if any(each.kind == "uncaught" and each.pid == events[0].pid for each in events):
+                failed_at = failed_at or now
             return (
-                now > deadline + _SECONDS_TO_SHOW_STACK
+                now > min(deadline, failed_at or deadline) + _GRACE_SECONDS
                 or any(each.kind in STOPS for each in events)
                 or log.stat().st_size > MOST_OUTPUT
             )
 
         status = run_kept(command, rank.environment, rank.folder, log, is_over)
         read_events()
-    return RankOutcome(None if asked_at else status, events, log)
+    return RankOutcome(1 if failed_at else None if asked_at else status, events, log)
 
 
 @contextmanager

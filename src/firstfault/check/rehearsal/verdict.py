@@ -74,20 +74,18 @@ def _too_slow(timeout: float) -> str:
 
 def _failed(rank: FirstRank, outcome: RankOutcome, doubts: Sequence[Doubt]) -> Results:
     own = [each for each in outcome.events if each.pid == outcome.events[0].pid]
-    last = max((at for at, each in enumerate(own) if each.kind == "exception"), default=len(own))
-    chain = [each for each in own[last:] if each.kind in ("exception", "cause")]
-    leaving = next((each for each in reversed(own) if each.kind == "exit"), None)
-    finding = _diagnosed(rank, outcome, chain, leaving)
+    starts = [at for at, each in enumerate(own) if each.kind in ("uncaught", "handled")]
+    ending = own[starts[-1] :] if starts else own
+    chain = [each for each in ending if each.kind == "link"]
+    stacks = [each.frames for each in (*chain[:1], *(e for e in ending if e.kind == "exit"))]
+    finding = _located(_cause(rank, outcome, ending[0] if starts else None), rank, stacks)
     said, at = finding.evidence[0].text, finding.location
     texts = [*(each.what for each in chain), said, *([] if chain else ["exit"])]
     frames = [frame for each in chain for frame in each.frames]
     failure = ScriptFailure(finding, "\n".join(texts), frames, _code_at(at))
     if excuse := next(excuses(failure, outcome, doubts), None):
-        rest = (
-            f"everything from {at.file}:{at.line} on"
-            if at and at != rank.launched_at
-            else rank.name
-        )
+        is_in_script = at != rank.launched_at
+        rest = f"everything from {at.file}:{at.line} on" if at and is_in_script else rank.name
         return skipped(rest, f"{excuse}: {said}")
     # The compute nodes may well have another view of the network.
     if finding.category == "network" or any(may_explain(doubt, failure) for doubt in doubts):
@@ -95,23 +93,37 @@ def _failed(rank: FirstRank, outcome: RankOutcome, doubts: Sequence[Doubt]) -> R
     return Results(findings=(finding,))
 
 
-def _diagnosed(
-    rank: FirstRank, outcome: RankOutcome, chain: Sequence[GuardEvent], leaving: GuardEvent | None
-) -> Finding:
-    """explain's cause for the script's output, as an error with a place in the user's code."""
-    watch = Observations(watch=Watch(ended=True, exit_code=outcome.status))
-    cause = api.explain([outcome.log], observations=watch).cause
-    if cause is None or not cause.evidence or cause.category == "unknown":
-        last = _last_line(outcome)
-        said = last.text or (chain[0].what if chain else f"it exited with {outcome.status}")
-        values = {"code": outcome.status, "script": rank.name}
-        quote = last._replace(text=said[:QUOTE_LIMIT])
-        cause = load()["exit-without-reason"].finding(
-            values, variant="rehearsal", evidence=[quote], confidence="confirmed"
-        )
-    stacks = [each.frames for each in (*chain[:1], leaving) if each]
-    stacks.insert(0, (cause.location,) if cause.location else ())
-    location = next(filter(None, map(_user_frame, stacks)), None)
+def _cause(rank: FirstRank, outcome: RankOutcome, exception: GuardEvent | None) -> Finding:
+    """explain's cause for the script's output, or for the traceback of its last exception.
+
+    The traceback alone is surer, as the output may also hold errors that the script outlived. The
+    output says more if the script worded the error itself, or if it came from a child process.
+    """
+    logs = [outcome.log]
+    if exception:
+        trace = outcome.log.with_name("traceback.log")
+        trace.write_text(exception.what, encoding="utf-8", errors="replace")
+        is_whole = exception.kind == "uncaught" and "CalledProcessError" not in exception.what
+        logs = [trace] if is_whole else [*logs, trace]
+    for log in logs:
+        watch = Observations(watch=Watch(ended=True, exit_code=outcome.status))
+        cause = api.explain([log], observations=watch).cause
+        is_known = cause and cause.evidence and cause.category != "unknown"
+        if cause and is_known and (cause.id != "logged-error" or log == logs[-1]):
+            return cause
+    quote = _last_line(outcome)
+    return load()["exit-without-reason"].finding(
+        {"code": outcome.status, "script": rank.name},
+        variant="rehearsal",
+        evidence=[quote._replace(text=quote.text or "(it printed nothing)")],
+        confidence="confirmed",
+    )
+
+
+def _located(cause: Finding, rank: FirstRank, stacks: Sequence[Sequence[Frame]]) -> Finding:
+    """The cause as an error, with a line of the user's code or else that of the launch."""
+    places = map(_user_frame, [[cause.location] if cause.location else [], *stacks])
+    location = next(filter(None, places), None)
     quotes = [each._replace(file=f"output of {rank.name}") for each in cause.evidence]
     location = _shown(location, rank) if location else rank.launched_at
     if location:

@@ -32,7 +32,6 @@ _STOPS: dict[str, dict[str, tuple[str, str]]] = {
     "torch.nn.modules.module": {"Module.__call__": _TRAINING},
     "torch.utils.data.dataloader": {"DataLoader.__iter__": _TRAINING},
     "torch.autograd": dict.fromkeys(("backward", "grad"), ("training", "computes gradients")),
-    "torch.serialization": {"save": ("refused", "write a file with torch.save")},
     "accelerate.state": {"PartialState.__init__": ("join", "sets up accelerate's processes")},
     "accelerate.commands.launch": {"launch_command": _RANKS},
     "deepspeed.comm.comm": {"init_distributed": _JOIN},
@@ -141,6 +140,14 @@ def _pretend_gpus(module: Any) -> None:
     _replace(module, "current_accelerator", lambda *_: torch.device("cuda") if has_gpus() else None)
 
 
+def _save(original: Any, args: Any, named: Any) -> Any:
+    """Stop before torch.save replaces a checkpoint. Pickling a tensor calls it with a buffer."""
+    target = args[1] if len(args) > 1 else named.get("f")
+    if isinstance(target, (str, os.PathLike)):
+        stop("refused", f"write {os.fspath(target)} with torch.save")
+    return original(*args, **named)
+
+
 class _TrainerArguments:
     """Puts off the join in TrainingArguments until its parser has had its say.
 
@@ -195,6 +202,7 @@ _trainer = _TrainerArguments()
 _PATCHES: dict[str, Callable[[Any], object]] = {
     "torch.cuda": _pretend_gpus,
     "torch.accelerator": _pretend_gpus,
+    "torch.serialization": lambda module: _replace(module, "save", _save),
     "transformers.hf_argparser": _trainer.patch_parser,
     "transformers.training_args": _trainer.patch_arguments,
     "mpi4py.MPI": id,

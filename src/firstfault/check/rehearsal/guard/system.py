@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 
 _WEB_PORTS = (80, 443)
 _DATAGRAM = 2
-_SHELL_SIGNS = str.maketrans(dict.fromkeys(";&|()`'\"", " "))
+_SHELL_SIGNS = str.maketrans({**dict.fromkeys(";&|()`", "\n"), "'": " ", '"': " "})
+# Their arguments may name a launcher or a script, which they do not start.
+_NOT_STARTING = ("cp", "mv", "cat", "ls", "chmod", "which", "grep", "echo", "git", "pip", "tar")
 
 
 def install() -> None:
@@ -21,12 +23,13 @@ def install() -> None:
     signals = __import__("_signal")
     signals.signal(SETTINGS["signal"], lambda *_: stop("timeout", ""))
     sys.addaudithook(_audit)
+    __import__("faulthandler").enable()
     leave = sys.exit
 
     def exit(status: Any = None, /) -> NoReturn:
         # Hydra, click and many scripts print an exception themselves, and then exit.
         if (error := sys.exc_info()[1]) is not None:
-            _on_exception(None, None, error)
+            _record_exception("handled", error)
         record("exit", "", stack())
         leave(status)
 
@@ -38,8 +41,10 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
         _HANDLERS[event](*arguments)
 
 
-def _on_exception(hook: object, kind: object, error: BaseException | None, *_: object) -> None:
-    """Record an exception, and those that led to it, outermost first."""
+def _record_exception(kind: str, error: BaseException | None) -> None:
+    """Record its traceback, which the script may not print, and each link of its chain."""
+    if error is not None and hasattr(module := __import__("traceback"), "format_exception"):
+        record(kind, "".join(module.format_exception(type(error), error, error.__traceback__)))
     seen: list[BaseException] = []
     while error is not None and not any(error is each for each in seen):
         frames, step = [], error.__traceback__
@@ -47,9 +52,14 @@ def _on_exception(hook: object, kind: object, error: BaseException | None, *_: o
             code = step.tb_frame.f_code
             frames.append((code.co_filename, step.tb_lineno or 0, code.co_name))
             step = step.tb_next
-        record("cause" if seen else "exception", f"{type(error).__name__}: {error}"[:4000], frames)
+        record("link", f"{type(error).__name__}: {error}"[:4000], frames)
         seen.append(error)
         error = error.__cause__ or error.__context__
+
+
+def _on_excepthook(hook: object, kind: object, error: BaseException, trace: object) -> None:
+    if not callers():  # native code also prints errors through the hook, and then goes on
+        _record_exception("uncaught", error)
 
 
 def _on_lookup(host: object, port: object = None, *_: object) -> None:
@@ -84,20 +94,28 @@ def _on_command(command: Any, environment: Any = None) -> None:
     """Stop at a program that starts ranks or reaches other hosts, or that we could not guard."""
     parts = [command] if isinstance(command, (str, bytes, os.PathLike)) else command
     text = " ".join(map(os.fsdecode, parts))
-    # `scontrol show hostnames` only expands a list, and `pip show deepspeed` starts nothing.
-    words = text.replace("scontrol show", "").translate(_SHELL_SIGNS).split()
-    names = [word.rpartition("/")[2] for word in words]
-    if ("nvidia-smi" in names or "rocm-smi" in names) and not _is_library_call():
-        note("looked-for-gpus")
-    for before, name in zip(["", *names], names):
-        is_starter = name in SETTINGS["starters"] or name.endswith(SETTINGS["shell_suffixes"])
-        if is_starter and before not in ("which", "grep", "show", "import"):
-            stop("refused", f"run {name}")
-    if any(name.startswith("python") for name in names) and not _is_library_call():
-        path = (os.environ if environment is None else environment).get("PYTHONPATH", "")
-        is_isolated = "PYTHONPATH=" in text or not {"-I", "-E", "-S"}.isdisjoint(words)
-        if is_isolated or PACKAGES not in os.fsdecode(path):
-            stop("refused", "start a Python that the rehearsal could not stop")
+    for line in text.translate(_SHELL_SIGNS).splitlines():
+        names = [word.rpartition("/")[2] for word in line.split()]
+        names = names[2:] if names[1:2] == ["-c"] and names[0].endswith("sh") else names
+        if {"nvidia-smi", "rocm-smi"} & {*names} and not _is_library_call():
+            note("looked-for-gpus")
+        if not names or names[0] in _NOT_STARTING or names[:2] == ["scontrol", "show"]:
+            continue
+        for name in names:
+            if name in SETTINGS["starters"] or name.endswith(SETTINGS["shell_suffixes"]):
+                stop("refused", f"run {name}")
+            if name.startswith("python"):
+                _on_python(text, os.environ if environment is None else environment)
+                if os.path.basename(text.split()[0]) == name and not isinstance(command, str):
+                    return  # no shell reads the rest
+                break
+
+
+def _on_python(command: str, environment: Any) -> None:
+    is_isolated = "PYTHONPATH=" in command or not {"-I", "-E", "-S"}.isdisjoint(command.split())
+    is_guarded = PACKAGES in os.fsdecode(environment.get("PYTHONPATH", "")) and not is_isolated
+    if not (is_guarded or _is_library_call()):
+        stop("refused", "start a Python that the rehearsal could not stop")
 
 
 def _is_library_call() -> bool:
@@ -137,7 +155,7 @@ def _on_rmtree(path: Any, *_: object) -> None:
 
 
 _HANDLERS: dict[str, Callable[..., None]] = {
-    "sys.excepthook": _on_exception,
+    "sys.excepthook": _on_excepthook,
     "socket.getaddrinfo": _on_lookup,
     "socket.connect": _on_socket_connect,
     "socket.sendto": _on_connect,
