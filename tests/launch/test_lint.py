@@ -58,3 +58,10 @@ def test_wrong_usage():
         lint([], [], CAUSES)
     with pytest.raises(InputError, match="did you mean duplicate-gpu"):
         lint(["."], [], CAUSES, ignore=["duplicate-gpus"])
+
+
+@pytest.mark.slow
+def test_the_warnings_of_run_name_their_file_and_line():
+    Path("job.sh").write_text("N=0\n[ -f absent ] && torchrun --nproc-per-node $N t.py\nexit 0")
+    done = firstfault("run", "--", "bash", "job.sh")
+    assert "warning: job.sh:1: The launcher was asked for no processes" in done.stderr

@@ -51,6 +51,7 @@ class JobAssembler:
         self.problems: list[LintProblem] = []
         self.skipped: list[Skipped] = []
         self.scripts: dict[SourceText, TrainingScript] = {}
+        self._modules: dict[object, LocalModules] = {}  # many launches start the same script
 
     def note_malformed(self, fault: MalformedError, language: str) -> None:
         """Record a config's syntax error, or skip the file if it is a template."""
@@ -160,12 +161,17 @@ class JobAssembler:
         path = [*(job.folders if launch.is_module else [own])]
         path += [folder / each for each in filter(None, listed) for folder in job.folders]
         project = self.files.project_around(own)
-        above = [each for each in (*own.parents, *job.folders) if project.holds(each)]
+        above = [
+            each for each in dict.fromkeys((*own.parents, *job.folders)) if project.holds(each)
+        ]
         likely = [folder for each in above for folder in (each, each / "src")]
-        modules = read_modules(job.script, list(filter(project.holds, path)), likely, self.files)
-        for fault in modules.malformed:
-            self._note_bad_python(fault, is_run=True)
-        return modules
+        path = list(dict.fromkeys(filter(project.holds, path)))
+        key = job.script.source, frozenset(job.script.sure_import_lines), *path
+        if key not in self._modules:
+            self._modules[key] = read_modules(job.script, path, likely, self.files)
+            for fault in self._modules[key].malformed:
+                self._note_bad_python(fault, is_run=True)
+        return self._modules[key]
 
     def _find_deepspeed(
         self, job: JobSpec, given: ParsedOptions, beside: SourceText | None

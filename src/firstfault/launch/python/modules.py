@@ -91,6 +91,7 @@ class _ModuleReader:
     def __init__(self, path: Sequence[Path], likely: Sequence[Path], files: FileFinder) -> None:
         self.path, self.likely, self.files = path, likely, files
         self.found = LocalModules()
+        self.sought = set(sys.stdlib_module_names)
         self.sure: deque[SourceText] = deque()
         self.unsure: deque[SourceText] = deque()
 
@@ -129,12 +130,13 @@ class _ModuleReader:
             source = self._open(_file_of(place), statement)
             if not os.path.isdir(place):  # noqa: PTH112
                 break
+        bound = names_bound_in(source) if source and statement.names else None
         for name in statement.names:
-            if source and (bound := names_bound_in(source)) is not None and name in bound:
+            if name in (bound or ()):
                 continue
             if _has_module(place, name):
                 self._open(_file_of(place / name), statement)
-            elif source and names_bound_in(source) is not None:
+            elif source and bound is not None:
                 self._miss(Unresolved(statement, name, Path(source.name), source))
             elif not _file_of(place):
                 self._miss(Unresolved(statement, name, place))
@@ -144,7 +146,8 @@ class _ModuleReader:
 
     def _home_of(self, name: str) -> Path | None:
         """The folder that holds a top-level module. A bare folder loses to any other package."""
-        if name not in self.found.homes and name not in sys.stdlib_module_names:
+        if name not in self.sought:
+            self.sought.add(name)
             folders = [*self.path, *(() if name in LIBRARIES else self.likely)]
             homes = [each for each in folders if _file_of(each / name)]
             if not homes and name not in LIBRARIES:
