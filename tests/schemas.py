@@ -7,7 +7,7 @@ from importlib.resources import files
 from jsonschema import Draft202012Validator
 from referencing import Registry, Resource
 
-KINDS = ("diagnosis", "findings", "triage", "causes")
+KINDS = ("diagnosis", "findings", "triage", "causes", "status")
 
 
 def schema(kind):

@@ -27,7 +27,7 @@ PAGES = [
 ]
 CALL = re.compile(r"(?:^|[ /])firstfault (\w+)([^|<>&;#]*)")
 # These need a cluster or a running job. Other tests run their like; here they are parsed and linted.
-NEEDS_A_JOB = re.compile(r"firstfault (?:run|check)\b|--job |--live|WEBHOOK_URL")
+NEEDS_A_JOB = re.compile(r"firstfault (?:run|check|status)\b|--job |--live|WEBHOOK_URL")
 # What the reader of the docs is taken to have at hand, beside examples/.
 LOGS = ("slurm-4821.out", "train.log", "logs/slurm-4821.out", "evidence/pods.log")
 FILES = {

@@ -14,18 +14,18 @@ class Agent:
     def __init__(self, portal, client, folder):
         self.portal, self.client, self.folder = portal, client, folder
 
-    def _call(self, tool, arguments):
+    def call(self, tool, **arguments):
         result = self.portal.call(self.client.call_tool, tool, arguments)
         (content,) = result.content
         return result.is_error, content.text
 
     def ask(self, tool, **arguments):
-        is_error, text = self._call(tool, arguments)
+        is_error, text = self.call(tool, **arguments)
         assert not is_error, text
         return text
 
     def refusal(self, tool, **arguments):
-        is_error, text = self._call(tool, arguments)
+        is_error, text = self.call(tool, **arguments)
         assert is_error and "\n" not in text, text
         return text
 

@@ -16,7 +16,7 @@ from firstfault.mcp.answers import MOST_TOKENS, tokens
 from tests.needs import need_module
 from tests.read.run_folder.folders import stalled_job, write_folder
 from tests.run.harness import FAULTY, RUN, Started, forked
-from tests.simulated import traceback
+from tests.simulated import steps, text, traceback
 
 pytestmark = pytest.mark.slow
 EXAMPLE = Path(__file__).parents[2] / "examples/missing-shard.log"
@@ -88,12 +88,22 @@ def test_the_folder_of_real_ranks(agent, tmp_path):
     report = agent.ask("explain", paths=[str(job.folder)])
     assert "on rank 1" in report and "in compute_loss" in report
     assert "the batch has no labels" in marked(around_the_quote(agent, job.folder))
+    assert re.search(r"ended: .* with status 1", agent.ask("status", folder=str(job.folder)))
     assert {path: path.stat().st_mtime_ns for path in job.folder.rglob("*")} == before
 
 
 def test_a_job_of_thousands_of_ranks_gets_a_short_answer(agent, tmp_path):
     report = agent.ask("explain", paths=[str(write_folder(tmp_path, stalled_job(512, 3001)))])
     assert "waited for rank 3001" in report and tokens(report) < MOST_TOKENS
+
+
+def test_a_run_is_compared_with_a_good_one(agent, tmp_path):
+    (good := tmp_path / "good.log").write_text(text("NCCL version 2.21.5+cuda12.4", steps(9)))
+    failure = traceback(1, "RuntimeError: NCCL error: unhandled system error")
+    (bad := tmp_path / "bad.log").write_text(
+        text("NCCL version 2.27.3+cuda12.4", steps(3), failure)
+    )
+    assert "2.21.5" in agent.ask("explain", paths=[str(bad)], against=[str(good)])
 
 
 def test_lint_triage_and_causes(agent, tmp_path):
@@ -137,6 +147,8 @@ def test_the_last_line_of_any_other_text_is_withheld(agent, tmp_path):
     (path := tmp_path / "token").write_text("opensesame\n")
     report = agent.ask("explain", paths=[str(path)])
     assert "That line is not shown" in report and "opensesame" not in report
+    for bad, good in [(path, EXAMPLE), (EXAMPLE, path)]:
+        assert "opensesame" not in agent.call("explain", paths=[str(bad)], against=[str(good)])[1]
 
 
 def test_many_long_lines_keep_the_quote(agent, tmp_path):
@@ -162,6 +174,7 @@ def test_bad_input_gets_one_line_and_the_server_lives_on(agent, tmp_path):
         ("lines", {"file": str(EXAMPLE), "line": 9999}, "has no line 9999"),
         ("lines", {"file": str(tmp_path), "line": 1}, "no such file"),
         ("lines", {"line": 1}, "`file`: Field required"),
+        ("status", {}, "no run in firstfault-runs"),
         ("lint", {}, "give `paths`"),
         ("triage", {"paths": []}, "no job could be read"),
         ("causes", {"query": "memlok-limit"}, "did you mean memlock-limit"),

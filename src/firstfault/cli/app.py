@@ -15,7 +15,7 @@ from firstfault.cli.output import warn
 from firstfault.model.errors import InputError
 
 # Each is a module here whose `command` returns the exit status, or None for 0.
-COMMANDS = ("explain", "run", "check", "lint", "triage", "prune", "causes", "mcp")
+COMMANDS = ("explain", "run", "status", "check", "lint", "triage", "prune", "causes", "mcp")
 USAGE_ERROR = 2
 INTERRUPTED = 128 + signal.SIGINT
 BROKEN_PIPE = 128 + 13  # Windows has no signal.SIGPIPE

@@ -20,7 +20,9 @@ from firstfault.privacy import texts
 from firstfault.read.log.progress import is_progress, progress_in
 from firstfault.read.slurm_job import locate
 from firstfault.render import catalogue, text
+from firstfault.render import status as status_report
 from firstfault.render import triage as triage_report
+from firstfault.run.status import StatusReader
 from firstfault.triage import survey
 from firstfault.triage.grouping import head_and_tail
 
@@ -32,18 +34,25 @@ AttemptNumber = Annotated[
 JobId = Annotated[str | None, Field(description="The scheduler's id of the job.")]
 
 
-def explain(paths: Paths = (), job: JobId = None, attempt: AttemptNumber = None) -> str:
+def explain(
+    paths: Paths = (),
+    against: Annotated[
+        tuple[str, ...], Field(description="Logs or run folders of runs that went well.")
+    ] = (),
+    job: JobId = None,
+    attempt: AttemptNumber = None,
+) -> str:
     """Say why a distributed PyTorch job failed or hung: the first fault, its rank, and the fix.
 
     Call this before you read or grep the logs. Give everything of one job: logs, dumps, archives
-    or a run folder. `job` finds a Slurm job's logs.
+    or a run folder. `job` finds a Slurm job's logs. `against` adds what changed since a good run.
     """
     found, observations = locate(job) if job else ([], None)
     if not (paths or job):
         raise InputError("give `paths`, or a Slurm `job`")
-    names = [*found, *_existing(paths)]
-    diagnosis = _of_a_job(api.explain(names, attempt=attempt, observations=observations))
-    return answer(text.render_diagnosis(diagnosis, width=_WIDTH), _whole("explain"))
+    names, goods = [*found, *_existing(paths)], _existing(against)
+    diagnosis = api.explain(names, attempt=attempt, observations=observations, against=goods)
+    return answer(text.render_diagnosis(_of_a_job(diagnosis), width=_WIDTH), _whole("explain"))
 
 
 def lines(
@@ -63,6 +72,18 @@ def lines(
     if not own:
         raise InputError(f"{file}: `explain` quotes nothing of it as a job's output")
     return answer(excerpt(file, line, around, own.get(line, "")), "Ask for fewer lines.")
+
+
+def status(
+    folder: Annotated[str | None, Field(description="A run folder; default: the newest.")] = None,
+    job: JobId = None,
+) -> str:
+    """Say how a job under `firstfault run` is doing now: starting, running, stalled or ended.
+
+    It gives the step, the speed, the memory, each group of ranks' line, and any anomaly.
+    """
+    reader = StatusReader(Path(_existing([folder])[0]) if folder else None, job)
+    return answer(status_report.as_text(reader.read(), width=_WIDTH), _whole("status"))
 
 
 def lint(
@@ -101,7 +122,7 @@ def causes(
     return answer(catalogue.list_as_text(chosen, width=_WIDTH, colour=False), "Give more words.")
 
 
-TOOLS = (explain, lines, lint, triage, causes)
+TOOLS = (explain, lines, status, lint, triage, causes)
 
 
 def call_in(folder: Path, tool: Callable[[], str]) -> str:

@@ -55,7 +55,7 @@ def load_diagnosis(data: bytes, name: str) -> Diagnosis:
 
 def _number(text: str) -> float:
     """A JSON number. No count or duration that a report can show is as large as those refused."""
-    number: float = json.loads(text)
+    number = int(text) if text.lstrip("-").isdigit() else float(text)
     if abs(number) >= 2**63:
         raise ValueError("a number is too large")
     return number
@@ -67,6 +67,8 @@ _REPORT_STARTS = (
     rb"## (?:First fault|Failed|Stalled|No failure|No verdict|Result): ",
     rb"(?:## )?[\d,]+ jobs?: +[\d,]+ (?:failed|stalled|recovered|(?:ended )?with no failure)",
     rb"(?:error|warning|note): (?:.*\n +)*?.*\[[a-z\d]+(?:-[a-z\d]+)+\]\n  [A-Z`]",
+    rb"(?:## )?(?i:starting|running|stalled|ended): +\S.*, attempt \d",
+    rb'\{\s+"schema": \d+,\s+"state": "',
     rb"(?:passed|skipped|result): +\S",
     rb'(?s)<!doctype html>.*<meta name="generator" content="firstfault">',
     rb'\{\s+"schema": \d+,\s+"(?:causes|findings)": \[',

@@ -135,19 +135,23 @@ def _reason_to_keep(root: Path, attempts: list[str], age: float, unfinished: boo
         return f"its {layout.MARKER} is damaged, or from a newer firstfault"
     if age < _IN_USE:
         return f"it changed in the last {_IN_USE / 60:g} minutes, so its job may be running"
-    here = layout.host_of(files.file_name(socket.gethostname(), 0))
     for attempt in (root / name for name in attempts):
         wrappers = layout.log_parts(names_in(attempt / layout.LOGS)).keys()
         unended = wrappers - layout.exits(names_in(attempt / layout.EXITS)).keys()
-        local = {name for name in wrappers if layout.host_of(name) == here}
-        if any(map(_is_running, local)):
+        local = set(filter(is_local, wrappers))
+        if any(map(is_running, local)):
             return "its job is still running"
         if unended - local and layout.VERDICT not in names_in(attempt) and not unfinished:
             return "its end is not recorded, so its job may be suspended (see --unfinished)"
     return None
 
 
-def _is_running(wrapper: str) -> bool:
+def is_local(wrapper: str) -> bool:
+    """Whether the wrapper was started on this host."""
+    return layout.host_of(wrapper) == layout.host_of(files.file_name(socket.gethostname(), 0))
+
+
+def is_running(wrapper: str) -> bool:
     """Whether a wrapper of this host runs. After so long, its pid may be another program's."""
     return b"firstfault" in processes.read_proc(int(wrapper.rpartition(".")[2]), "cmdline")
 

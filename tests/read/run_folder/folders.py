@@ -121,3 +121,14 @@ def write_folder(root, nodes, *, status=None, output="step 899 loss 2.31\n", ext
 def stalled_job(node_count, culprit):
     ranks = [rank(n, "saves" if n == culprit else "waits") for n in range(8 * node_count)]
     return [ranks[low : low + 8] for low in range(0, len(ranks), 8)]
+
+
+def measured(entry, step=0.5, best=0.5, held=2 * 10**9, **rhythm):
+    """A rank's entry with its steps and its memory."""
+    counted = {"counts_steps": True, "steps": 300, "time": 1000.0, "step": step, "best": best}
+    memory = {"rank": held, "workers": 0, "gpu": 60 * 10**9, "gpu_capacity": 80 * 10**9}
+    return {
+        **entry,
+        "rhythm": {**counted, "recent": {"usual": {}, "long": {}}, **rhythm},
+        "memory": {**memory, "jump": 0, "jump_seconds": 0.0},
+    }

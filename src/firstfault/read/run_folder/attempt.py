@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from msgspec import ValidationError, convert
+from msgspec.json import decode
 
 from firstfault.model.report import Skipped
+from firstfault.model.trends import Period, Steps
 from firstfault.probe.system.files import LAUNCH, NODES, STOP, names_in, read_json
 from firstfault.read.run_folder import layout
 from firstfault.read.run_folder.layout import RESTART, STALL, Exit
 from firstfault.read.run_folder.state import NodeState, ProcessState, Seconds, parse_node
 
 _DEFAULT_STALL = 60.0
+_NO_STEPS = Period(Steps(), Steps())
 
 
 @dataclass
@@ -158,15 +161,28 @@ class AttemptState:
         return bool(self.exits) and self.exits.keys() >= self.logs.keys()
 
 
-def load_attempt(folders: Iterable[Path]) -> AttemptState:
-    """The state of one attempt, from its folder on each node or from the one that they share."""
+def load_attempt(folders: Iterable[Path], *, brief: bool = False) -> AttemptState:
+    """The state of one attempt, from its folder on each node or from the one that they share.
+
+    `brief` leaves out where each rank's time goes, which is most of a large job's bytes.
+    """
     state = AttemptState(list(folders))
     for folder in state.folders:
-        _add(state, folder)
+        _add(state, folder, _read_briefly if brief else read_json)
     return state
 
 
-def _add(state: AttemptState, folder: Path) -> None:
+def _read_briefly(path: Path) -> Any:
+    try:
+        document = decode(path.read_bytes())
+        for rhythm in filter(None, (each.get("rhythm") for each in document["ranks"])):
+            rhythm.update(recent=_NO_STEPS, change=None)
+    except (OSError, ValueError, RecursionError, LookupError, TypeError, AttributeError):
+        return read_json(path)  # which also takes a file name that is not UTF-8
+    return document
+
+
+def _add(state: AttemptState, folder: Path, read_node: Callable[[Path], Any]) -> None:
     """Add what one attempt's folder holds to the state."""
     names = names_in(folder)
 
@@ -185,7 +201,7 @@ def _add(state: AttemptState, folder: Path) -> None:
     # Ending a job destroys the picture of what was wrong with it, so that was put aside first.
     frozen = optional(layout.BEFORE_STOP) if stop else {}
     documents = _mapping(frozen.get("nodes")) or {
-        name.removesuffix(".json"): read_json(folder / NODES / name)
+        name.removesuffix(".json"): read_node(folder / NODES / name)
         for name in names_in(folder / NODES)
     }
     heartbeat = optional(layout.WATCH)

@@ -32,7 +32,7 @@ class RunFolder(NamedTuple):
 
 def read(roots: Sequence[Path], attempt: int | None) -> RunFolder:
     """The run folders of one job, at the given attempt or else at the last."""
-    numbers = {root: _attempts_in(root) for root in roots}
+    numbers = {root: attempts_in(root) for root in roots}
     known = sorted({number for own in numbers.values() for number in own})
     if attempt is not None and attempt not in known:
         raise InputError(f"there is no attempt {attempt}: the run folder holds {len(known)}")
@@ -47,7 +47,8 @@ def read(roots: Sequence[Path], attempt: int | None) -> RunFolder:
     return RunFolder(observations, logs, tuple(summaries) if len(known) > 1 else (), state)
 
 
-def _attempts_in(root: Path) -> list[int]:
+def attempts_in(root: Path) -> list[int]:
+    """The numbers of a run folder's attempts. Raises `InputError` if it cannot be read."""
     version = (read_json(root / layout.MARKER) or {}).get("format")
     if type(version) is not int:
         raise InputError(f"{root / layout.MARKER}: damaged or unreadable")
