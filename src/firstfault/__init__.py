@@ -34,7 +34,7 @@ def explain(
 
     folders = [causes] if isinstance(causes, str | os.PathLike) else causes
     goods = [against] if isinstance(against, str | os.PathLike) else against
-    return api.explain(paths, attempt=attempt, causes=folders, against=goods)
+    return api.explain(paths, attempt=attempt, causes=folders, against=goods, with_plots=True)
 
 
 def __getattr__(name: str) -> object:

@@ -7,6 +7,7 @@ from functools import cache
 
 import pytest
 
+from firstfault.model.plots import Curve, Onset, Plot
 from firstfault.model.report import Job, TimelineEntry
 from firstfault.render.html import render_fragment, render_page
 from firstfault.render.html.triage import render_page as render_triage
@@ -88,6 +89,16 @@ def test_it_reads_in_light_and_dark_and_on_a_phone(show, name):
         assert page.evaluate(WORST_CONTRAST) >= 4.5
         backgrounds.add(page.locator(".firstfault").evaluate("e => getComputedStyle(e).background"))
     assert len(backgrounds) == 2
+
+
+def test_the_plots_labels_keep_their_size_and_stay_on_a_phones_screen(show):
+    curves = tuple(Curve(rank, ((0, 0.5), (50, 0.75), (100, 0.75))) for rank in range(4))
+    plots = [Plot("step", curves, (0, 1, 2, 3), 4, 100, Onset(at, 123456)) for at in (0, 35, 99)]
+    for scheme in ("light", "dark"):
+        page = show(render_page(samples.CUT_SHORT, plots), scheme, width=375)
+        boxes = [each.bounding_box() for each in page.locator(".ff-plot text").all()]
+        assert boxes and page.evaluate(WORST_CONTRAST) >= 4.5
+        assert all(0 <= box["x"] <= 375 - box["width"] and box["height"] > 11 for box in boxes)
 
 
 @pytest.mark.parametrize("name", PAGES)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from firstfault.diagnose.losses import non_finite_losses
 from firstfault.model import report
 from firstfault.model.errors import InputError
 from firstfault.model.observations import Observations
+from firstfault.model.plots import Plot
 from firstfault.model.report import Findings
 from firstfault.privacy.secrets import mask
 from firstfault.read.dumps import MARKERS
@@ -27,7 +28,12 @@ Paths = Iterable[str | os.PathLike[str]]
 
 @dataclass(frozen=True)
 class Diagnosis(report.Diagnosis):
-    """The verdict on one job. Its fields are the keys of the JSON; printing it gives the report."""
+    """The verdict on one job. It has the keys of the JSON as fields, and prints as the report."""
+
+    plots: tuple[Plot, ...] = field(default=(), repr=False, compare=False)  # for HTML alone
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in super().to_dict().items() if key != "plots"}
 
     def __str__(self) -> str:
         from firstfault.render.text import render_diagnosis
@@ -40,7 +46,7 @@ class Diagnosis(report.Diagnosis):
     def _repr_html_(self) -> str:
         from firstfault.render.html import render_fragment
 
-        return render_fragment(self)
+        return render_fragment(self, self.plots)
 
 
 def explain(
@@ -53,12 +59,14 @@ def explain(
     progress: Callable[[int], None] | None = None,
     against: Paths = (),
     finds_good_run: bool = True,
+    with_plots: bool = False,
 ) -> Diagnosis:
     """The diagnosis of the job whose output is at `paths`.
 
     `observations` are facts from a live job or a scheduler; `progress` is told of bytes read.
     `against` are good runs to compare it with. With none, and `finds_good_run`, a run folder that
-    shows trouble is compared with the last good run of its script.
+    shows trouble is compared with the last good run of its script. `with_plots` also reads a run
+    folder's history, which only HTML shows.
     """
     catalogue = load(causes)
     reader = LogReader(vocabulary(catalogue), MARKERS, jobs)
@@ -79,7 +87,12 @@ def explain(
         comparer = Comparer(catalogue.guidance().signs, read, judge)
         verdict = comparer.add_comparison(JudgedRun(found, verdict, attempt), goods)
     verdict = mask(verdict)
-    return Diagnosis(**{part.name: getattr(verdict, part.name) for part in fields(verdict)})
+    result = Diagnosis(**{part.name: getattr(verdict, part.name) for part in fields(verdict)})
+    if with_plots and found.run_state:
+        from firstfault.api.plots import plots_of
+
+        return replace(result, plots=plots_of(found.run_state, verdict))
+    return result
 
 
 def _judge(

@@ -109,6 +109,7 @@ def command(
             jobs=jobs or max(1, min(_USUAL_JOBS, usable_cores() // 2)),
             progress=progress,
             against=against,
+            with_plots=to.form == "html",
         )
     # The text report lists them too, and a terminal would show both.
     is_shown = to.form == "text" and to.path is None and sys.stdout.isatty()
@@ -117,7 +118,7 @@ def command(
         warn(f"skipped {what}: {why}")
     if len(skipped) > _MOST_WARNINGS:
         warn(f"skipped {len(skipped) - _MOST_WARNINGS} more; --verbose lists them")
-    emit(diagnosis, to)
+    emit(diagnosis, to, diagnosis.plots)
     if diagnosis.outcome == "no-failure":
         return 0
     return ACTION_STATUSES[action_of(diagnosis)] if exit_by_action else int(exit_code)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TextIO, TypedDict
 
 from firstfault.model.errors import InputError
+from firstfault.model.plots import Plot
 from firstfault.model.report import Diagnosis, Findings
 from firstfault.privacy import AnyReport
 from firstfault.render.printable import printable
@@ -45,7 +46,7 @@ def warn(message: str) -> None:
         print(f"firstfault: {printable(message)}", file=sys.stderr)
 
 
-def emit(report: Diagnosis | Findings, to: Destination) -> None:
+def emit(report: Diagnosis | Findings, to: Destination, plots: Sequence[Plot] = ()) -> None:
     """Write a report, whose secrets are masked already. Only its own renderer is imported."""
     report = for_sharing(report) if to.redact else report
     if to.form == "json":
@@ -55,7 +56,7 @@ def emit(report: Diagnosis | Findings, to: Destination) -> None:
     elif to.form == "html" and isinstance(report, Diagnosis):
         from firstfault.render.html import render_page
 
-        written = render_page(report, redacted=to.redact)
+        written = render_page(report, plots, redacted=to.redact)
     elif to.form == "markdown":
         from firstfault.render import markdown
 

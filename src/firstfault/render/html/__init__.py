@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Sequence
 
 from firstfault.model.frames import is_user_code
+from firstfault.model.plots import Plot
 from firstfault.model.report import ChainLink, Diagnosis, Evidence, Finding, Frame, RankGroup
 from firstfault.model.words import counted, name_ranks
 from firstfault.render import changes, wording
@@ -22,6 +23,7 @@ from firstfault.render.html.markup import (
     section,
     tag,
 )
+from firstfault.render.html.plots import draw
 from firstfault.render.html.rank_map import NAMES, RankMap, sign
 from firstfault.render.printable import (
     lines_after,
@@ -34,21 +36,23 @@ _MOST_FRAMES_OPEN = 12
 _MOST_HOSTS_NAMED = 16
 
 
-def render_page(diagnosis: Diagnosis, *, redacted: bool = False) -> str:
+def render_page(diagnosis: Diagnosis, plots: Sequence[Plot] = (), *, redacted: bool = False) -> str:
     """The whole page, which has no script and loads nothing."""
     label, text, _ = wording.headline(diagnosis)
     return page(
-        f"{label}: {text}", _sections(diagnosis), tag("footer", wording.footer_text(redacted))
+        f"{label}: {text}",
+        _sections(diagnosis, plots),
+        tag("footer", wording.footer_text(redacted)),
     )
 
 
-def render_fragment(diagnosis: Diagnosis) -> str:
+def render_fragment(diagnosis: Diagnosis, plots: Sequence[Plot] = ()) -> str:
     """The same sections for a notebook's cell."""
     # A plain str, since Jupyter would take a subclass for some other kind of value.
-    return f"{fragment(_sections(diagnosis))}\n"
+    return f"{fragment(_sections(diagnosis, plots))}\n"
 
 
-def _sections(diagnosis: Diagnosis) -> Markup:
+def _sections(diagnosis: Diagnosis, plots: Sequence[Plot]) -> Markup:
     """Every section of a diagnosis that has content, in reading order."""
     groups = wording.groups_by_interest(diagnosis)
     # A notebook can hold several diagnoses, whose links must not lead into one another.
@@ -63,6 +67,7 @@ def _sections(diagnosis: Diagnosis) -> Markup:
         section("What to do", definitions(wording.advice(diagnosis))),
         section("Anomalies", map(_finding, diagnosis.anomalies)),
         _changes(diagnosis),
+        section("Step time and memory", draw(plots)),
         section("Hosts and ranks", ranks.draw()),
         section(
             wording.groups_heading(diagnosis).capitalize(),
