@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from firstfault.model.anomalies import LOSS_NOT_FINITE, ObservedAnomaly
 from firstfault.model.logs import NonFiniteLoss
 
+_SLACK = 2  # steps: the loss of a step that ruins the weights may be finite
+
 
 def with_printed_losses(
     observed: Sequence[ObservedAnomaly], printed: Sequence[NonFiniteLoss]
@@ -35,9 +37,9 @@ def _from_output(first: NonFiniteLoss, printed: Sequence[NonFiniteLoss]) -> Obse
         {"value": first.value, "when": None if since is None else f"at step {since}"},
         ranks=tuple(each.rank for each in origins if each.rank is not None),
         hosts=tuple(each.host for each in origins if each.host),
-        evidence=(first.first, first.last),
+        evidence=tuple(dict.fromkeys((first.first, first.last))),
         since_step=since,
-        confidence="likely" if origins else None,
+        confidence="likely" if origins or first.first == first.last else None,
     )
 
 
@@ -47,6 +49,8 @@ def _joined(inspected: ObservedAnomaly, first: NonFiniteLoss) -> ObservedAnomaly
     The probe counts from 0 in each launch, and a job may count from 1 or from its checkpoint.
     """
     step = inspected.since_step
-    if first.since_step is not None and (step is None or step < (first.last_finite_step or 0)):
+    if first.since_step is not None and (
+        step is None or step + _SLACK < (first.last_finite_step or 0)
+    ):
         step = first.since_step
     return inspected._replace(since_step=step, evidence=(*inspected.evidence, first.first))

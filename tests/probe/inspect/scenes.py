@@ -34,11 +34,17 @@ def strikes(*scenes):
 
 class Gate(nn.Module):
     def forward(self, x):
-        if strikes("forward", "fsdp2", "checkpointed", "compiled", "raises", "accumulated"):
-            return x / (x - x)
-        if strikes("backward"):
-            return x + (x * 0).sqrt()
-        return x * 1.5
+        is_bad = strikes("forward", "fsdp2", "checkpointed", "compiled", "raises", "accumulated")
+        return x * (torch.nan if is_bad else 1.5)
+
+
+class Shift(nn.Module):
+    def forward(self, x):
+        return x + spread(x)
+
+
+def spread(x):
+    return (x * 0 + (0 if strikes("backward", "backward-no-budget") else 1)).sqrt()
 
 
 class Mask(nn.Module):
@@ -50,7 +56,7 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.mask, self.last = nn.Linear(8, 16), Mask(), nn.Linear(16, 4)
-        self.block = nn.Sequential(nn.Linear(16, 16), Gate(), nn.Dropout(0.1))
+        self.block = nn.Sequential(nn.Linear(16, 16), Gate(), Shift(), nn.Dropout(0.1))
 
     def forward(self, x, missing=None):
         x = self.first(x if missing is None else x + missing.nan_to_num())
@@ -68,7 +74,11 @@ def batch():
 
 
 def criterion(output):
-    return output.square().mean() / (0 if strikes("loss") else 1)
+    return (output * output).mean() * inverse_scale(output)
+
+
+def inverse_scale(output):
+    return 1 / (output.sum() * 0 + (0 if strikes("loss") else 1))
 
 
 def wrapped(net):
@@ -211,10 +221,16 @@ def signalled():
 
 def play_rank(folder, name, rank):
     """A name that ends in "!" is played without inspection."""
+    from firstfault.probe.inspect.budget import TimeBudget
     from firstfault.probe.inspect.hooks import Inspector
 
+    class Exhausted(TimeBudget):
+        def settle(self, gpu_bytes, deepest):
+            self.depth = -1
+
     Now.scene, Now.rank = name.rstrip("!"), rank
-    inspector = Inspector(torch)
+    is_starved = name == "backward-no-budget"
+    inspector = Inspector(torch, Exhausted() if is_starved else None)
     if not name.endswith("!"):
         inspector.install()
     special = {"compiled-step": compiled_step, "broken-hook": broken_hook, "signalled": signalled}

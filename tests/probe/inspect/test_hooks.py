@@ -25,8 +25,9 @@ FAULTS = {
     "fsdp2": (NAN, (1,), 12, "forward", "in module block.1 (Gate)"),
     "raises": (NAN, (1,), 12, "forward", "in module block.1 (Gate)"),
     "compiled": (NAN, (1,), 12, "run_backward", "The loss was first non-finite"),
-    "loss": (NAN, (1,), 12, "run_backward", "in computing the loss"),
-    "backward": (NAN, (1,), 12, "forward", "a gradient in module block.1 (Gate)"),
+    "loss": (NAN, (1,), 12, "inverse_scale", "in computing the loss"),
+    "backward": (NAN, (1,), 12, "spread", "a gradient in module block.2 (Shift)"),
+    "backward-no-budget": (NAN, (1,), 12, "run_backward", "a gradient in the model"),
     "update": (NAN, (1,), 12, "update", "optimizer's step"),
     "bypassed": (APART, (), 1, "run_forward", "bypasses DDP"),
     "learning-rate": (APART, (1,), 16, None, "since step 16"),
@@ -47,7 +48,7 @@ HEALTHY = {
     "healthy-fsdp2": "sharded",
     "broken-hook": "its own TypeError",
 }
-UNCHANGED = ["plain", "scaler", "healthy-fsdp2", "scripted", "compiled", "compiled-step"]
+UNCHANGED = ["plain", "scaler", "healthy-fsdp2", "scripted", "compiled", "loss", "compiled-step"]
 
 
 @pytest.fixture(scope="module")

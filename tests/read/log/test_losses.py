@@ -74,6 +74,20 @@ def test_a_nan_that_passes_is_no_alarm(tmp_path, name, bad):
     assert not explain(tmp_path, job(FORMATS[name], bad)).anomalies
 
 
+@pytest.mark.parametrize("start", [0, 25])
+def test_trainers_closing_mean_is_no_recovery(tmp_path, start):
+    closing = "{'train_runtime': 7.1, 'train_loss': 0.11}\n  train_loss   =   0.11\n"
+    (anomaly,) = explain(tmp_path, job(trainer, range(start, 60)) + closing).anomalies
+    assert anomaly.since_step == start
+
+
+def test_the_only_frame_of_lightnings_rich_bar_is_enough(tmp_path):
+    frame = "Epoch 3/3 ━━━━━━━━━━━━ 20/20 0:00:01 • 0:00:00 45.93it/s v_num: 0.000 loss: {}\n"
+    (anomaly,) = explain(tmp_path, frame.format("nan")).anomalies
+    assert (anomaly.since_step, anomaly.confidence) == (None, "likely")
+    assert not explain(tmp_path, frame.format("0.5 val_loss: nan")).anomalies
+
+
 def test_an_infinite_loss_is_called_so(tmp_path):
     (anomaly,) = explain(tmp_path, job(value="-inf")).anomalies
     assert anomaly.title == "The loss turned infinite at step 25, and stayed so"

@@ -6,6 +6,8 @@ job's own threads. docs/inspect.md says what it does there.
 
 from __future__ import annotations
 
+import atexit
+import os
 import sys
 from typing import Any
 
@@ -31,6 +33,8 @@ class Installer:
         try:
             self._inspector = Inspector(torch)
             self._inspector.install()
+            atexit.register(self._inspector.finish)  # it runs before the probe's last report
+            os.register_at_fork(after_in_child=self._inspector.after_fork)
         except Exception as error:
             self._error = type(error).__name__
 

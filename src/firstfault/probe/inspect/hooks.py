@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-import atexit
-import os
 import sys
 import time
+import weakref
 from _thread import get_ident
 from functools import wraps
+from itertools import islice
 from types import FrameType, TracebackType
 from typing import Any, Callable
 
 from ..steps import StepCounter
 from .budget import EVERYTHING, NO_MODULES, TimeBudget
-from .origin import OriginFinder, Place
-from .passes import ModuleIndex, Pass, users_line
+from .operations import OperationFinder
+from .origin import BACKWARD, FORWARD, LOSS, FirstValue, OriginFinder, Place
+from .passes import ModuleIndex, Pass
+from .places import users_line
 from .readings import Reader
 from .replicas import Replica
 
 _MOST_CHECKS = 20_000  # in a pass that never comes to a backward pass
 _MOST_MODELS = 8
-_CALLING_TIME = 3e-6  # seconds that torch takes to call a hook
+_CALLING = 1.4  # what a hook costs, with torch's calling it, to the time that is spent in it
 _LONGEST_LAUNCH = 1e-4  # any longer is a wait for room in the GPU's queue, which costs nothing
 _LAST_WAIT = 0.1
 
@@ -28,25 +30,28 @@ _LAST_WAIT = 0.1
 class Inspector:
     """The hooks of one process, and what they have found."""
 
-    def __init__(self, torch: Any) -> None:
-        self._torch = torch
+    def __init__(self, torch: Any, budget: TimeBudget | None = None) -> None:
+        self._torch, self._budget = torch, budget or TimeBudget()
+        self._make_grads = torch.autograd._make_grads
         self._release = tuple(int(part) for part in torch.__version__.split(".")[:2])
         self._is_on = True
         self._limits: dict[str, str] = {}  # what could not be inspected, by name, with a detail
         self._reader, self._modules, self._finder = Reader(torch), ModuleIndex(), OriginFinder()
-        self._budget = TimeBudget(time.perf_counter())
         self._pass = Pass(self._reader, self._guarded)
         self._replicas: list[Replica] = []
         self._outside_ddp: dict[int, Place] = {}  # the outermost modules so called in this pass
         self._has_run_ddp = False
         self._thread: int | None = None  # the one that trains
         self._steps = StepCounter()
+        self._optimizer: weakref.ref[Any] | None = None  # the one whose steps are counted
         self._passes = self._passes_at_step = self._passes_a_step = 0
+        self._hooks: list[Any] = []
         self._module_hooks: list[Any] = []
+        self._narrowed: tuple[FirstValue | None, Place] = None, None  # an origin's own line
 
     def install(self) -> None:
         """Register the hooks. They are global, so that no module holds one when it is copied."""
-        torch, make_grads = self._torch, self._torch.autograd._make_grads
+        torch, make_grads = self._torch, self._make_grads
         start_backward = self._guarded(self._start_backward)
 
         # Torch calls this just before each backward pass. A wrapper of `backward` itself would
@@ -59,16 +64,25 @@ class Inspector:
 
         _hide_from_compiler(torch, watched, start_backward)
         optimizers = sys.modules["torch.optim.optimizer"]
-        optimizers.register_optimizer_step_post_hook(self._guarded(self._after_update))
-        torch.nn.modules.module.register_module_module_registration_hook(self._guarded(self._wrap))
+        modules = torch.nn.modules.module
+        self._hooks = [
+            optimizers.register_optimizer_step_post_hook(self._guarded(self._after_update)),
+            modules.register_module_module_registration_hook(self._guarded(self._wrap)),
+        ]
         torch.autograd._make_grads = watched
-        self._hook_modules(True)
-        atexit.register(self._guarded(self.finish))  # it runs before the probe's last report
-        os.register_at_fork(after_in_child=self._after_fork)
+        self._hook_modules(self._budget.depth != NO_MODULES)
+
+    def uninstall(self) -> None:
+        """Take the hooks off. No hook may do so: torch goes through some of them without a copy."""
+        self._torch.autograd._make_grads = self._make_grads
+        self._hook_modules(False)
+        while self._hooks:
+            self._hooks.pop().remove()
 
     def describe(self) -> dict[str, Any]:
         """The `inspection` field of the probe's state. The probe's own thread calls this."""
         finder, origin = self._finder, self._finder.origin
+        narrowed, operation = self._narrowed
         # An optimizer does not count the steps that a scaler skips.
         counts_passes = not self._steps.count or (
             self._passes_a_step == 1 and self._passes < 2 * self._steps.count
@@ -80,6 +94,7 @@ class Inspector:
             "origin": origin
             and {
                 **origin.check.site._asdict(),
+                "operation": operation if narrowed is origin else None,
                 "number": origin.number,
                 "order": origin.check.order,
                 "step": origin.number if counts_passes else origin.updates,
@@ -93,12 +108,12 @@ class Inspector:
         """The function as a hook that returns nothing, is not compiled, and cannot fail."""
         torch = self._torch
         owner = "compiler" if self._release >= (2, 3) else "_utils"  # it may not be imported yet
-        set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
+        set_compiler, clock = torch._C._dynamo.eval_frame.set_eval_frame, self._budget.clock
 
         def hook(*arguments: Any) -> None:
             if not hasattr(torch, owner) or getattr(torch, owner).is_compiling() or not self._is_on:
                 return
-            compiler, start = set_compiler(None), time.perf_counter()
+            compiler, start = set_compiler(None), clock()
             try:
                 function(*arguments)
             except Exception as error:
@@ -106,9 +121,9 @@ class Inspector:
                     raise
                 self._turn_off(error)
             finally:
-                spent = time.perf_counter() - start
+                spent = clock() - start
                 is_launch = self._reader.gpu_bytes and spent > _LONGEST_LAUNCH
-                self._budget.spent += _CALLING_TIME + (_LONGEST_LAUNCH if is_launch else spent)
+                self._budget.spent += _CALLING * (_LONGEST_LAUNCH if is_launch else spent)
                 set_compiler(compiler)
 
         return hook
@@ -117,8 +132,9 @@ class Inspector:
         self._is_on = False
         self._limits["error"] = type(error).__name__
         self._hook_modules(False)
+        self._stop_narrowing()
 
-    def _after_fork(self) -> None:
+    def after_fork(self) -> None:
         """Stay off in the child of a process that has used the hooks, such as a loader's worker."""
         if self._passes or self._pass.checks:
             self._is_on = False
@@ -160,8 +176,9 @@ class Inspector:
         elif name == "module" and isinstance(
             parent, self._torch.nn.parallel.DistributedDataParallel
         ):
-            alive = [each for each in self._replicas if each.model() not in (None, parent)]
-            self._replicas = [*alive, Replica(parent)][-_MOST_MODELS:]
+            number = self._replicas[-1].number + 1 if self._replicas else 0
+            others = [each for each in self._replicas if each.model() is not parent]
+            self._replicas = [*others, Replica(parent, number)][-_MOST_MODELS:]
 
     def _enter(self, module: Any, arguments: Any) -> None:
         if not self._is_training():
@@ -176,6 +193,8 @@ class Inspector:
         if self._pass.has_loss or len(self._pass.checks) > _MOST_CHECKS:
             self._end_pass()
         self._pass.calls += 1
+        if is_first:
+            self._start_narrowing()
         is_outermost = known.is_root or is_first
         if is_outermost:
             # A global hook is not given the keyword arguments, so they come from torch's frame.
@@ -196,6 +215,23 @@ class Inspector:
         if known.depth <= self._budget.depth and self._may_look():
             self._pass.leave(known, output)
 
+    def _start_narrowing(self) -> None:
+        """Record one pass's operations, which is slow, once the weights are ruined anyway."""
+        finder, origin = self._finder, self._finder.origin
+        if not (origin and finder.has_bad_weights) or origin is self._narrowed[0]:
+            return
+        self._narrowed = origin, None
+        site = origin.check.site
+        is_between_checks = site.stage in (FORWARD, LOSS, BACKWARD) and site.where != "anywhere"
+        if is_between_checks and not _has_compiled():
+            self._pass.operations = OperationFinder(self._torch, site)
+
+    def _stop_narrowing(self) -> None:
+        operations, self._pass.operations = self._pass.operations, None
+        if operations:
+            operations.stop()
+            self._narrowed = self._narrowed[0], operations.place
+
     def _tracks_gradient(self, value: Any) -> bool:
         return any(each.requires_grad for each in self._reader.tensors_in(value))
 
@@ -208,13 +244,18 @@ class Inspector:
     def _start_backward(self, losses: Any) -> None:
         # `torch.autograd.grad` comes this way too, and leaves the weights' gradients alone.
         if sys._getframe(3).f_code.co_name != "backward" or not self._may_look():
+            self._stop_narrowing()
             return
         if self._pass.has_loss:
             self._end_pass()
         self._thread = get_ident()
+        optimizer = self._optimizer and self._optimizer()
+        if optimizer and not (self._budget.depth == EVERYTHING and self._pass.checks):
+            self._pass.watch_first_gradient(optimizer)
         if not self._pass.checks and self._module_hooks:
             self._limits["compiled"] = ""
         self._pass.start_backward(losses)
+        self._stop_narrowing()
         for replica in self._replicas:
             replica.start_backward(self._reader)
             model = replica.model()
@@ -225,21 +266,22 @@ class Inspector:
     def _after_update(self, optimizer: Any, arguments: Any, options: Any) -> None:
         if not self._may_look():
             return
-        # A non-finite gradient flows back to the first layer, so one weight is a fair sample.
         groups = optimizer.param_groups
-        weights = [each for group in groups for each in group["params"] if each.grad is not None]
-        self._pass.check_weights(weights if self._budget.depth == EVERYTHING else weights[:1])
+        weights = (each for group in groups for each in group["params"] if each.grad is not None)
+        self._pass.check_weights(islice(weights, None if self._budget.depth == EVERYTHING else 1))
         self._end_pass()
         for replica in self._replicas:
             replica.note_update(optimizer)
         count = self._steps.count
         self._steps.note(optimizer)
         if self._steps.count != count:
+            self._optimizer = weakref.ref(optimizer)
             self._passes_a_step = self._passes - self._passes_at_step
             self._passes_at_step = self._passes
 
     def _end_pass(self) -> None:
         """Send the pass's readings to be judged, and choose how deep to look in the next."""
+        self._stop_narrowing()
         done, updates, budget = self._pass, self._steps.count, self._budget
         self._pass = Pass(self._reader, self._guarded)
         self._outside_ddp, self._has_run_ddp = {}, False
@@ -248,7 +290,7 @@ class Inspector:
         number = self._passes - (not done.has_loss and not done.calls)
         self._passes += done.has_loss
         self._reader.fetch(readings, lambda got: self._finder.take(checks, got, number, updates))
-        budget.settle(time.perf_counter(), self._reader.gpu_bytes, self._modules.deepest)
+        budget.settle(self._reader.gpu_bytes, self._modules.deepest)
         self._reader.gpu_bytes = 0
         if budget.depth < self._modules.deepest:
             self._limits["budget"] = ""
@@ -257,6 +299,9 @@ class Inspector:
 
     def finish(self) -> None:
         """Judge the last passes, unless the GPU is busy or stuck."""
+        self._guarded(self._judge_rest)()
+
+    def _judge_rest(self) -> None:
         cuda, readings = self._torch.cuda, self._pass.readings
         devices = {each.device for each in readings if type(each) is not float}
         if all(cuda.current_stream(each).query() for each in devices):

@@ -15,7 +15,7 @@ class Site(NamedTuple):
     """What it would mean if a check were the first to find a non-finite value."""
 
     stage: str
-    where: str  # "in" or "before" the module; empty with none
+    where: str  # "in" or "before" the module; "anywhere" in the model; or empty, for the loss
     module: str
     place: Place  # in the user's code
 
@@ -54,6 +54,7 @@ class OriginFinder:
         news = [checks[at] for at in bad if self._is_news(at, checks, values)]
         has_loss = any(check.is_loss for check in checks)
         is_loss_bad = any(checks[at].is_loss for at in bad)
+        is_update_bad = any(check.site.stage == UPDATE for check in news)
         if has_loss:
             self.passes, self.bad_losses = number + 1, self.bad_losses + 1 if is_loss_bad else 0
             if self.origin and self._is_over(self.origin, number, updates, is_loss_bad):
@@ -63,7 +64,9 @@ class OriginFinder:
             self._routine = {checks[at].site for at in bad if checks[at].site.stage != BACKWARD}
             if not any(check.site.stage in (BACKWARD, UPDATE) for check in news):
                 return  # the model dealt with it
-        self.has_bad_weights |= any(check.site.stage == UPDATE for check in news)
+        if not (has_loss or is_update_bad or (bad and not values[-1] < math.inf)):
+            return  # a forward pass that was cut short, and not by its values
+        self.has_bad_weights |= is_update_bad
         if news and not self.origin:
             self.origin = FirstValue(news[0], number, updates)
 

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
-from functools import lru_cache
 from itertools import islice
-from types import FrameType
 from typing import Any, Callable, Iterable, NamedTuple
 
-from ..stacks import INSTALLED
+from .operations import OperationFinder
 from .origin import BACKWARD, FORWARD, INPUT, LOSS, UNSEEN, UPDATE, Check, Place, Site
+from .places import is_users, users_line
 from .readings import Reader
 
-_NOT_THE_USERS = (*INSTALLED, "/torch/", "<", __file__.rpartition("/inspect/")[0])
 _WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _MOST_INPUTS, _MOST_OUTPUTS = 16, 2
 
@@ -37,16 +34,17 @@ class ModuleIndex:
         self.deepest = 0
 
     def of(self, module: Any) -> Known:
-        if module not in self._known:
+        known = self._known.get(module)
+        if known is None:
             self._add(module)
-        return self._known[module]
+        return known or self._known[module]
 
     def _add(self, root: Any) -> None:
         for path, module in root.named_modules():
             parts = [part for part in path.split(".") if part and part not in _WRAPPERS]
             kind = type(module).__name__
             code = getattr(vars(type(module)).get("forward"), "__code__", None)
-            is_own = code is not None and _is_users(code.co_filename)
+            is_own = code is not None and is_users(code.co_filename)
             self._known[module] = Known(
                 f"{'.'.join(parts)} ({kind})" if parts else kind,
                 len(parts),
@@ -71,6 +69,7 @@ class Pass:
         self.readings: list[Any] = []
         self.calls = 0  # into and out of modules, whether checked or not
         self.has_loss = False
+        self.operations: OperationFinder | None = None
         self._reader, self._guarded = reader, guarded
         self._last: tuple[weakref.ref[Any], int] | None = None  # the tensor, and its version
         self._entered: Known | None = None  # the module last entered, until one is left
@@ -102,9 +101,18 @@ class Pass:
         """Check the gradients of a module's own weights, before they are reduced over the ranks."""
         for weight in module._parameters.values():
             if weight is not None and weight.requires_grad:
-                site = Site(BACKWARD, "in", known.name, known.forward or self._call)
-                hook = self._guarded(lambda gradient, site=site: self._read(gradient, site))
-                self._handles.append(weight.register_hook(hook))
+                self._watch(weight, Site(BACKWARD, "in", known.name, known.forward or self._call))
+
+    def watch_first_gradient(self, optimizer: Any) -> None:
+        """Check the first layer's gradient, to which a non-finite one from any other flows back."""
+        weights = (each for group in optimizer.param_groups for each in group["params"])
+        first = next((each for each in weights if each.requires_grad), None)
+        if first is not None and self._reader.plain(first) is first:
+            self._watch(first, Site(BACKWARD, "anywhere", "", users_line()))
+
+    def _watch(self, weight: Any, site: Site) -> None:
+        hook = self._guarded(lambda gradient: self._read(gradient, site))
+        self._handles.append(weight.register_hook(hook))
 
     def start_backward(self, losses: Iterable[Any]) -> None:
         site = Site(LOSS if self.checks else UNSEEN, "", "", users_line())
@@ -113,6 +121,8 @@ class Pass:
         self.calls += 1
         for loss in losses:  # a pipeline's earlier stage starts from its activations
             self._read(loss, site, is_loss=True)
+            if self.operations and self._reader.plain(loss) is not None:
+                self.operations.note(loss, site)
 
     def check_weights(self, weights: Iterable[Any]) -> None:
         site = Site(UPDATE, "", "", users_line())
@@ -134,6 +144,8 @@ class Pass:
             return
         self._last = weakref.ref(tensor), version
         self._read(tensor, site)
+        if self.operations:
+            self.operations.note(tensor, site)
         if site.stage != INPUT:
             self._users.append(site)
             self._users = []
@@ -148,19 +160,7 @@ class Pass:
             tensor.grad_fn.register_prehook(self._guarded(check_gradient))
 
     def _read(self, tensor: Any, site: Site, is_loss: bool = False) -> None:
-        if self._reader.plain(tensor) is not None:
-            self.readings.append(self._reader.total(tensor))
+        plain = self._reader.plain(tensor)
+        if plain is not None:
+            self.readings.append(self._reader.total(plain))
             self.checks.append(Check(site, self.calls, is_loss))
-
-
-def users_line() -> Place:
-    """The innermost line of the user's own code that this thread is in."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not _is_users(frame.f_code.co_filename):
-        frame = frame.f_back
-    return (frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) if frame else None
-
-
-@lru_cache(maxsize=1024)
-def _is_users(file: str) -> bool:
-    return not any(part in file for part in _NOT_THE_USERS)

@@ -52,8 +52,8 @@ class Reader:
                 yield from self.tensors_in(each, depth + 1)
 
     def total(self, tensor: Any) -> Any:
-        """A reading of the sum of its elements, which is finite only if they all are."""
-        tensor = self.plain(tensor).detach()
+        """A reading of a plain tensor's sum, which is finite only if all its elements are."""
+        tensor = tensor.detach()
         if tensor.is_cuda:
             self.gpu_bytes += tensor.numel() * tensor.element_size()
             return tensor.sum(dtype=self._wide_type(tensor))

@@ -22,8 +22,9 @@ _DIGESTS_AN_OCTAVE = 16
 class Replica:
     """One DDP model on this rank."""
 
-    def __init__(self, model: Any) -> None:
-        self.model = weakref.ref(model)
+    def __init__(self, model: Any, number: int) -> None:
+        """Ranks wrap their models in the same order, so the `number` tells which this is."""
+        self.model, self.number = weakref.ref(model), number
         self.limit: str | None = None  # why it is not compared
         self.group: list[int] = []  # a digest of its ranks, and their number
         self.bypass: Place = None  # the line that last called it without DDP
@@ -112,6 +113,7 @@ class Replica:
     def describe(self) -> dict[str, Any]:
         """Its part of the state, which is the same on all ranks that agree."""
         return {
+            "number": self.number,
             "group": self.group,
             "names": self._names,
             "fingerprints": [] if self.limit else list(self._fingerprints.items()),

@@ -41,6 +41,7 @@ _OTHER_THAN_LOSS = re.compile(
 )
 _WHOLE_LOSS = re.compile(rb"(?:train(?:ing)?|total|lm|step|batch|avg|mean|running|[\W_])*")
 _SKIPS = re.compile(rb"skip(?!ped iterations: +0)(?!\w*\W{1,3}(?:0|false))|overflow")
+_RICH_BAR = "━━━".encode()
 _WORDS = (b"nan", b"NaN", b"Nan", b"NAN", b"inf", b"Inf")
 
 _TAIL, _LONGEST_LINE = 8192, 4000  # bytes
@@ -53,7 +54,7 @@ _MOST_LAUNCHES = 64
 class _Loss(NamedTuple):
     """The training loss on one line."""
 
-    name: bytes  # empty for the whole loss, as opposed to one of its terms
+    name: bytes  # without the word itself
     value: str | None  # "NaN" or "infinite"; None for a finite one
 
 
@@ -217,7 +218,7 @@ def _loss_on(line: bytes) -> _Loss | None:
         if _WHOLE_LOSS.fullmatch(loss.name):
             # Trainer leaves NaN out of the mean that it prints.
             is_filtered = not loss.value and float(found["value"]) == 0 and _has_nan_norm(line)
-            return _Loss(b"", "NaN" if is_filtered else loss.value)
+            return _Loss(loss.name, "NaN" if is_filtered else loss.value)
         terms.append(loss)
     if terms:
         return _Loss(terms[0].name, next((each.value for each in terms if each.value), None))
@@ -241,17 +242,22 @@ def _series(printed: Iterable[_Printed]) -> list[list[_Printed]]:
     series: dict[tuple[Process, bytes], list[_Printed]] = {}
     for each in printed:
         series.setdefault((each.process, each.loss.name), []).append(each)
-    return [own for (_, name), own in series.items() if not name] or list(series.values())
+    whole = [own for (_, name), own in series.items() if _WHOLE_LOSS.fullmatch(name)]
+    return whole or list(series.values())
 
 
 def _lasting(printed: Sequence[_Printed], file: str) -> Iterator[NonFiniteLoss]:
     """Each series of losses that has been non-finite for long enough at its end."""
     series = _series(printed)
-    last_finite = max((e.offset for own in series for e in own if not e.loss.value), default=-1)
+    # A closing summary, such as Trainer's mean of the whole run, is no sign of recovery.
+    regular = (each for own in series if len(own) >= _LASTING for each in own)
+    last_finite = max((each.offset for each in regular if not each.loss.value), default=-1)
     for own in series:
         turn = max((at + 1 for at, each in enumerate(own) if not each.loss.value), default=0)
         bad, good = own[turn:], own[turn - 1] if turn else None
-        if good is None:  # it may be a warning, printed only when a loss is bad
+        if good is None and _RICH_BAR in own[-1].line:  # in a file, it is drawn only at its end
+            is_believed = True
+        elif good is None:  # it may be a warning, printed only when a loss is bad
             is_believed = _is_lasting([each for each in bad if each.offset > last_finite])
         else:
             is_current = own[-1] in printed[-_FEW * len(series) :]

@@ -1,4 +1,4 @@
-"""What `run --inspect` found in the ranks' tensors. docs/inspect.md describes the fields."""
+"""What `run --inspect` found in the ranks' tensors. docs/run-folder.md lists the fields."""
 
 from __future__ import annotations
 
@@ -39,6 +39,7 @@ class StoredOrigin(Struct):
     where: str
     module: str
     place: Frame | None
+    operation: Frame | None  # the line of a risky operation there
     number: int  # of its backward pass
     order: int  # within its forward pass
     step: int
@@ -47,6 +48,7 @@ class StoredOrigin(Struct):
 class StoredReplica(Struct):
     """The fingerprints of one DDP model on one rank."""
 
+    number: int  # among the rank's DDP models
     group: tuple[int, ...]  # a digest of its ranks, and their number
     names: list[tuple[str, int]]  # each part's first parameter, and how many it has
     fingerprints: list[tuple[int, tuple[float, ...]]]  # by step: each part's sum and norm
@@ -142,15 +144,15 @@ def _non_finite_loss(ranks: Sequence[_Rank], silent: set[str]) -> ObservedAnomal
     is_unplaced = origin.stage == "update" and len(firsts) == len(ranks) > 1
     named = [] if is_unplaced else [rank for rank, _ in firsts]
     lasts = any(each.found.bad_losses for each in ranks)
-    effect = "The loss has not been finite since." if lasts else "The job then failed."
-    text = f"first non-finite value: step {origin.step}, {_described(origin)}"
+    effect = "The loss has not been finite since." if lasts else "The job ended soon after."
+    text = f"first non-finite value: after {counted(origin.step, 'step')}, {_described(origin)}"
     return ObservedAnomaly(
         LOSS_NOT_FINITE,
         origin.stage,
         {"where": _where(origin), "effect": effect},
         ranks=tuple(each.number for each in named),
         hosts=_hosts(named),
-        location=origin.place,
+        location=origin.operation or origin.place,
         evidence=(Evidence(firsts[0][0].state.file, None, text, firsts[0][0].number),),
         since_step=origin.step,
         confidence="likely" if is_unplaced else None,
@@ -159,7 +161,7 @@ def _non_finite_loss(ranks: Sequence[_Rank], silent: set[str]) -> ObservedAnomal
 
 def _is_lasting(rank: _Rank) -> bool:
     found = rank.found
-    if found.bad_losses and found.bad_weights:
+    if found.bad_weights and (found.bad_losses or not rank.state.active):
         return True
     if rank.state.error and found.origin and found.origin.stage not in _LATER_STAGES:
         return found.origin.number >= found.passes - 1  # the script's own check may have ended it
@@ -174,6 +176,8 @@ def _time_of(origin: StoredOrigin) -> tuple[int, int, bool, int]:
 
 
 def _where(origin: StoredOrigin) -> str:
+    if origin.where == "anywhere":
+        return "in the model"
     if origin.where == "before":
         return f"in the code before module {origin.module}"
     return f"in module {origin.module}" if origin.module else "in the loss"
@@ -181,7 +185,7 @@ def _where(origin: StoredOrigin) -> str:
 
 def _described(origin: StoredOrigin) -> str:
     return {
-        "input": f"in the batch given to {origin.module}",
+        "input": "in the batch",
         "unseen": "in the loss",
         "backward": f"in the backward pass, {_where(origin)}",
         "update": "in the weights after the optimizer's step",
@@ -193,14 +197,12 @@ def _hosts(ranks: Iterable[_Rank]) -> tuple[str, ...]:
 
 
 def _models(ranks: Sequence[_Rank]) -> Iterator[list[_Copy]]:
-    """The copies of each DDP model: the ranks of one group make their models in the same order."""
+    """The copies of each DDP model."""
     models: dict[object, list[_Copy]] = defaultdict(list)
     for rank in ranks:
-        groups = [each.group for each in rank.replicas]
-        for at, (own, bypass) in enumerate(zip(rank.replicas, rank.found.bypasses, strict=False)):
+        for own, bypass in zip(rank.replicas, rank.found.bypasses, strict=False):
             if own.fingerprints and own.group:
-                key = own.group, groups[:at].count(own.group), tuple(own.names)
-                models[key].append(_Copy(rank, own, bypass))
+                models[own.number, own.group, tuple(own.names)].append(_Copy(rank, own, bypass))
     return (copies for copies in models.values() if len(copies) > 1)
 
 
@@ -210,10 +212,10 @@ def _divergence(copies: Sequence[_Copy]) -> ObservedAnomaly | None:
     step = max(set(fingerprints[0]).intersection(*fingerprints), default=None)
     if step is None:
         return None
-    # Rounding apart, the majority has the middle value of each number.
     distinct = {each[step] for each in fingerprints}
     if len(distinct) == 1:
         return None
+    # Rounding apart, a majority has the middle value of each number.
     columns = zip(*(each[step] for each in fingerprints), strict=False)
     middle = tuple(sorted(column)[len(column) // 2] for column in columns)
     parts = {each: _differing_parts(each, middle) for each in distinct}
@@ -221,7 +223,8 @@ def _divergence(copies: Sequence[_Copy]) -> ObservedAnomaly | None:
     steps = _steps_apart(copies, step)
     differing = sorted({part for each in parts.values() for part in each})
     names = copies[0].stored.names
-    if not odd or len(steps.apart) < 2 or differing[-1] >= len(names):
+    is_over = not any(each.rank.state.active for each in copies)
+    if not odd or len(steps.apart) < (1 if is_over else 2) or differing[-1] >= len(names):
         return None
     has_majority = 2 * (len(copies) - len(odd)) > copies[0].stored.group[-1]
     named = [each.rank for each in odd] if has_majority else []
