@@ -44,7 +44,7 @@ class Inspector:
         self._thread: int | None = None  # the one that trains
         self._steps = StepCounter()
         self._optimizer: weakref.ref[Any] | None = None  # the one whose steps are counted
-        self._passes = self._passes_at_step = self._passes_a_step = 0
+        self._passes = self._passes_at_step = self._steps_of_one_pass = 0
         self._hooks: list[Any] = []
         self._module_hooks: list[Any] = []
         self._narrowed: tuple[FirstValue | None, Place] = None, None  # an origin's own line
@@ -84,9 +84,7 @@ class Inspector:
         finder, origin = self._finder, self._finder.origin
         narrowed, operation = self._narrowed
         # An optimizer does not count the steps that a scaler skips.
-        counts_passes = not self._steps.count or (
-            self._passes_a_step == 1 and self._passes < 2 * self._steps.count
-        )
+        counts_passes = not self._steps.count or 2 * self._steps_of_one_pass > self._steps.count
         return {
             "passes": finder.passes,
             "bad_losses": finder.bad_losses,
@@ -276,7 +274,7 @@ class Inspector:
         self._steps.note(optimizer)
         if self._steps.count != count:
             self._optimizer = weakref.ref(optimizer)
-            self._passes_a_step = self._passes - self._passes_at_step
+            self._steps_of_one_pass += self._passes == self._passes_at_step + 1
             self._passes_at_step = self._passes
 
     def _end_pass(self) -> None:

@@ -92,10 +92,15 @@ class _Stretch(NamedTuple):
 
 def has_non_finite_loss(text: bytes) -> bool:
     """Whether the last 8 kB of the text show a training loss that is NaN or infinite."""
-    tail = text[-_TAIL:]
-    if not any(word in tail for word in _WORDS):
+    return _has_non_finite(text[-_TAIL:], _MANY)
+
+
+def _has_non_finite(text: bytes, among_last: int) -> bool:
+    view = stringzilla.Str(text)
+    if not any(view.contains(word) for word in _WORDS):
         return False
-    return any(loss.value for loss, _, _ in islice(_losses_backward(tail, 0, len(tail)), _MANY))
+    last = islice(_losses_backward(text, 0, len(text)), among_last)
+    return any(loss.value for loss, _, _ in last)
 
 
 class LossTracker:
@@ -146,7 +151,7 @@ class LossTracker:
         """Whether some process has no finite loss among the last few."""
         cursor, start, end = stretch
         start = max(start, end - _TAIL)
-        if not has_non_finite_loss(cursor.chunk[start:end]):
+        if not _has_non_finite(cursor.chunk[start:end], _FEW):
             return False
         series = _series(self._last([_Stretch(cursor, start, end)], _FEW))
         return any(all(each.loss.value for each in own) for own in series)
@@ -180,8 +185,8 @@ class LossTracker:
 def _end_of_last_loss(text: bytes, start: int, end: int) -> int | None:
     """The end of the last line that may hold a loss. `bytes.rfind` would slow the whole scan."""
     view, at = stringzilla.Str(text), start - 1
-    for word in (b"loss", b"Loss", b"LOSS"):
-        at = max(at, view.rfind(word, at + 1, end))
+    for word, reach in ((b"loss", end), (b"Loss", end), (b"LOSS", _TAIL)):
+        at = max(at, view.rfind(word, max(at + 1, end - reach), end))
     if at < start:
         return None
     line_end = text.find(b"\n", at, min(end, at + _LONGEST_LINE))
