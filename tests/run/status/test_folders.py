@@ -151,7 +151,8 @@ def test_watching_follows_a_restart_and_ends_with_the_job(tmp_path, clock, capsy
     clock.events = [
         lambda: end(1, 1),
         lambda: write(root, "verdict.json", {"restart": True}),
-        lambda: shutil.copytree(running(tmp_path / "next") / "attempt-1", root / "attempt-2"),
+        (root / "attempt-2").mkdir,
+        lambda: (running(tmp_path / "next") / "attempt-1").replace(root / "attempt-2"),
         lambda: (end(2, 0), (root / "attempt-2/verdict.json").write_text('{"restart": false}')),
     ]
     assert dispatch(["status", str(root), "--watch", "--format", "json"]) == 0

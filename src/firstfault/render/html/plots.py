@@ -88,7 +88,7 @@ def _usual(curve: Curve) -> float:
 
 def _ticks(most: float, units: Sequence[tuple[float, str]]) -> list[tuple[float, str]]:
     """Round values with their labels, from 0 to the first that is at least `most`."""
-    unit, name = next((each for each in reversed(units) if most >= 2 * each[0]), units[0])
+    unit, name = next((each for each in reversed(units) if most >= each[0]), units[0])
     rough = most / unit / _MOST_TICKS
     power = 10.0 ** math.floor(math.log10(rough))
     gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)

@@ -111,6 +111,7 @@ def _filled(status: Status, state: AttemptState, silence: float) -> Status:
     is_halted = status.state in ("stalled", "ended")
     cause = saved.cause if saved and is_halted else None
     diagnosed = saved.rank_groups if saved and cause else ()
+    is_current = not silence and status.state != "ended"
     remarks = [notes.silent_nodes(state), notes.still_working(state)]
     if status.state != "starting":
         remarks.append(notes.missing_ranks(state))
@@ -123,7 +124,7 @@ def _filled(status: Status, state: AttemptState, silence: float) -> Status:
         exit_status=max(exits) if state.all_exited else None,
         world_size=state.world_size,
         hosts=len({node.host for node in state.nodes.values()}),
-        rank_groups=diagnosed or tuple(groups.by_line(state, is_current=not silence)),
+        rank_groups=diagnosed or tuple(groups.by_line(state, is_current=is_current)),
         memory=tuple(measures.memory(state)),
         least_free_memory=measures.least_free_memory(state),
         anomalies=saved.anomalies if saved else (),

@@ -44,7 +44,9 @@ def last_attempt(root: Path, job: str | None) -> Path:
     """The folder of the run's last attempt, or of the last one that was this job's."""
     if not (folders := _attempts(root, attempts_in(root), job)):
         raise InputError(f"no run of job {job} in {root}")
-    return folders[-1]
+    # A restart makes its folder a moment before it puts anything there.
+    is_opening = folders[1:] and not names_in(folders[-1] / layout.LOGS)
+    return folders[-2 if is_opening else -1]
 
 
 def _runs_under(folder: Path, depth: int) -> Iterator[Path]:
