@@ -44,6 +44,24 @@ def test_standard_input_and_the_exit_code(run):
     assert run("explain", "--exit-code", input="step 1 loss 0.5\n").returncode == 0
 
 
+@pytest.mark.parametrize(
+    ("log", "status"),
+    [
+        ("step 1 loss 0.5", 0),
+        ("Fatal Python error: Segmentation fault", 90),
+        (
+            "slurmstepd: error: *** JOB 7 ON a CANCELLED AT 2025-03-04T11:02:17 DUE TO PREEMPTION ***",
+            91,
+        ),
+        ("RuntimeError: CUDA error: uncorrectable ECC error encountered", 92),
+        ("ModuleNotFoundError: No module named 'timm'", 93),
+    ],
+)
+def test_each_action_has_its_own_status_on_request(run, log, status):
+    assert run("explain", "--exit-by-action", input=f"{log}\n").returncode == status
+    assert run("explain", input=f"{log}\n").returncode == 0
+
+
 def test_a_saved_diagnosis_opens_again(run, tmp_path):
     run("explain", EXAMPLE, "--format", "json", "-o", tmp_path / "saved.json")
     assert run("explain", tmp_path / "saved.json").stdout == run("explain", EXAMPLE).stdout

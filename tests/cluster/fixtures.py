@@ -33,10 +33,10 @@ def nodes(tmp_path, tmp_path_factory):
 
 
 @pytest.fixture
-def slurm(nodes):
-    """Slurm with two idle nodes."""
+def slurm(nodes, request):
+    """Slurm with two idle nodes, or as many as an indirect parameter says."""
     need(all(map(shutil.which, ("slurmctld", "slurmd", "srun", "munged"))), "Slurm and munge")
-    cluster = nodes(2)
+    cluster = nodes(getattr(request, "param", 2))
     # Not under tmp_path: the path of a Unix socket holds only 108 bytes.
     with tempfile.TemporaryDirectory(prefix="slurm-", ignore_cleanup_errors=True) as folder:
         try:
