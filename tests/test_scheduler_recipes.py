@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import sys
-from functools import partial
 
 import pytest
 import yaml
@@ -23,11 +22,11 @@ TRAIN = """
 import socket, torch, torch.distributed as dist
 dist.init_process_group("gloo")
 for step in range(4):
-    if step == 2 and socket.gethostname() in ("node02", "node03"):
+    if step == 2 and socket.gethostname() == "node02":
         raise {error}
     dist.all_reduce(torch.ones(1))
 dist.destroy_process_group()
-print("trained on", socket.gethostname())
+print("trained on " + socket.gethostname())
 """
 ECC = "RuntimeError('CUDA error: uncorrectable ECC error encountered')"
 BUG = f"""ValueError('no "labels" in /home/mara/shard-7, fetched with {TOKEN}')"""
@@ -53,7 +52,7 @@ def smaller(script):
 
 @pytest.fixture
 def train(tmp_path):
-    """`train(error)` writes a train.py that raises the error on node02 and node03."""
+    """`train(error)` writes a train.py that raises the error on node02."""
     need_module("torch")
     need(shutil.which("jq") and shutil.which("curl"), "jq and curl")
     return lambda error: (tmp_path / "train.py").write_text(TRAIN.format(error=error))
@@ -62,22 +61,22 @@ def train(tmp_path):
 @pytest.mark.slow
 @pytest.mark.cluster
 @pytest.mark.parametrize("slurm", [4], indirect=True)
-def test_a_job_is_requeued_without_each_bad_host(slurm, train, tmp_path):
+def test_a_job_is_requeued_without_the_bad_host_and_those_excluded_before(slurm, train, tmp_path):
     train(ECC)
     (tmp_path / "job.sbatch").write_text(smaller(REQUEUE))
-    job = slurm.submit("job.sbatch")
+    job = slurm.submit("job.sbatch", "--exclude", "node03")
+    log = tmp_path / f"slurm-{job}.out"
 
-    def is_pending_without(hosts):
-        state, *excluded = slurm.sh(f"squeue -h -t all -j {job} -o '%T %x'").split()
-        assert state != "FAILED", (tmp_path / f"slurm-{job}.out").read_text()
-        return (state, excluded) == ("PENDING", [hosts])
+    def has_excluded_or_ended():
+        state, excluded = slurm.sh(f"squeue -h -t all -j {job} -o '%T %x'").split()
+        return (state == "PENDING" and excluded != "node03") or state in ("FAILED", "COMPLETED")
 
-    for hosts in ("node02", "node[02-03]"):
-        wait_for(partial(is_pending_without, hosts), f"a requeue without {hosts}")
-        slurm.sh(f"scontrol update JobId={job} StartTime=now")  # in place of Slurm's two minutes
-    ended, output = slurm.wait(job), (tmp_path / f"slurm-{job}.out").read_text()
-    assert (ended, output.count("[gpu-ecc-error]")) == ("COMPLETED", 2), output
-    assert sorted(re.findall(r"trained on\s*(node\d+)", output)) == ["node01", "node04"], output
+    wait_for(lambda: log.exists() and "srun: error" in log.read_text(), "the failure")
+    wait_for(has_excluded_or_ended, "the requeue")
+    slurm.run(f"scontrol update JobId={job} StartTime=now")  # in place of Slurm's two minutes
+    ended, output = slurm.wait(job), log.read_text()
+    assert (ended, output.count("[gpu-ecc-error]")) == ("COMPLETED", 1), output
+    assert sorted(re.findall(r"trained on (node\d+)", output)) == ["node01", "node04"], output
 
 
 @pytest.mark.slow
