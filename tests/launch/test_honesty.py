@@ -55,6 +55,13 @@ def test_optional_flags_hide_the_step_only_if_they_may_change_its_size():
     assert serious(lint_job(OPTIONAL.replace("--label", "--nodes=3"), launch)) == []
 
 
+def test_optional_flags_of_a_script_may_be_what_it_needs():
+    lines = 'MORE=""; [ -d /site ] && MORE="--use-distributed-optimizer"'
+    launch = f"srun {C10D} pretrain_gpt.py --micro-batch-size 1 $MORE --fp8-param-gather"
+    assert serious(lint_job(lines, launch)) == []
+    assert serious(lint_job('MORE=""', launch)) == [("megatron-options-conflict", "error")]
+
+
 def test_an_unknown_wrapper_may_be_what_reaches_the_other_nodes():
     assert serious(lint_job(f"on_all_nodes {C10D} t.py")) == []
 
@@ -86,7 +93,7 @@ def test_what_was_not_read_is_skipped_with_the_reason(line, why):
 
 
 def test_a_script_without_a_launch_has_not_passed():
-    report = lint_job("make all")
+    report = lint_job("python -m pip install .")
     assert (report.passed, report.skipped) == ((), (("job.sh", "no launch command found in it"),))
 
 

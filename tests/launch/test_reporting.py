@@ -48,6 +48,12 @@ def test_a_fixture_counts_only_if_something_names_it():
     assert serious(lint_files(files, paths=["."])) == SPARE
 
 
+def test_old_code_counts_only_if_it_is_named():
+    report = lint_files({"scripts/archive/run.sh": "torchrun --nproc-per-node 0 t.py"}, paths=["."])
+    assert (report.findings, report.passed) == ((), ())
+    assert serious(lint_files({}, paths=["scripts/archive"])) == ZERO
+
+
 def test_a_config_fails_a_folder_only_if_a_launch_names_it_or_it_is_all_there_is():
     files = {"a.yaml": DOOMED}
     assert serious(lint_files(files, paths=["."])) == ZERO

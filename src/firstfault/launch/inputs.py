@@ -117,7 +117,7 @@ class FileFinder:
         if len(alike) == 1:
             return alike[0]
         if not quiet:
-            self.missing[name] = why
+            self.missing[str(_shortened(Path(name))) if name.startswith("/") else name] = why
         return None
 
     def named(self, word: Word, folders: Sequence[Path]) -> SourceText | None:

@@ -35,6 +35,9 @@ _TEMPLATE_NAME = re.compile(r"(?i)template|skeleton|[._]te?mpl\b|\.in\.")
 _FIXTURE_NAME = re.compile(
     r"(?i)(?:^|/)(?:\w*_)?(?:tests?|testing|test_?data|fixtures?)/|(?:^|/)test_\w+\.py$"
 )
+_ARCHIVE_NAME = re.compile(
+    r"(?i)(?:^|/)_?(?:archived?|deprecated|legacy|obsolete|old)(?:[_-]\w+)?/"
+)
 _COMMENT = re.compile(r"(?:#|//)\s*firstfault:\s*ignore\b(?:\s*[\[=]\s*([\w, -]*))?")
 
 
@@ -80,6 +83,9 @@ class Reporter:
             return problem
         source, is_fixture = place.source, _FIXTURE_NAME.search(name)
         if problem.cause in _ONLY_WHEN_NAMED:
+            return None
+        if any(_ARCHIVE_NAME.search(self._name_in_folder(s.source) or "") for s in problem.spans):
+            self.skipped.append(Skipped(source.name, "a finding lies in an archive of old code"))
             return None
         if self._is_left_by_template(problem, name):
             self.skipped.append(Skipped(source.name, "a template"))

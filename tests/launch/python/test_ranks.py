@@ -107,6 +107,7 @@ for epoch in range(9):
         """,
         "if rank == 0 and dist.get_world_size() == 1:\n    dist.barrier()",
         LOOP + "    if step > 9: break",
+        LOOP + "    if step > train_loader.batch_size: break",
         LOOP + "    if len(batch) == 0 or batch is None or batch.shape[0] < 2: continue",
         LOOP + "    dist.all_reduce(loss)\n    if loss < 1: break",
         LOOP + "    if torch.isnan(loss): raise ValueError",

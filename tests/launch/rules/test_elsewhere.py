@@ -85,6 +85,11 @@ HEALTHY = {
             "-N1", f'[ -n "$SLURM_CPUS_PER_TASK" ] && srun -c $SLURM_CPUS_PER_TASK {LAUNCH}'
         )
     },
+    "a device map behind a switch of another file's": script(
+        trainer_script(
+            before="if options.spread:\n model = X.from_pretrained('m', device_map='auto')"
+        )
+    ),
     "the default hostfile": {"run.sh": "deepspeed --num_nodes 2 train.py"},
     "a gpu chosen by a module": script(ON_FIRST_GPU, boot="def up(): torch.cuda.set_device(local)"),
     "a gpu chosen by a package": script(ON_FIRST_GPU),

@@ -17,7 +17,7 @@ from firstfault.launch.commands.wrappers import (
     starts_shell,
     unwrap,
 )
-from firstfault.launch.text import UNKNOWN, Word
+from firstfault.launch.text import OPTIONAL_FLAGS, UNKNOWN, Word
 
 # These take a command for text or for a file's name, and never run it.
 _STARTS_NOTHING = re.compile(
@@ -54,6 +54,8 @@ def unwrap_any(words: Sequence[Word], environment: Mapping[str, Word]) -> Unwrap
         is_known = not rest or launcher_of(rest) != "other" or starts_shell(rest[0])
         start = None if is_known else start_of_launch(rest)
         if start is None:
+            # What has no bearing on srun may have any on the program.
+            rest = [word._replace(text=word.text.replace(OPTIONAL_FLAGS, UNKNOWN)) for word in rest]
             return UnwrappedCommand(tuple(wrappers), environment, rest)
         wrappers.append(unknown_wrapper(rest[0]))
         words = rest[start:]

@@ -164,9 +164,9 @@ class ExpressionInterpreter(ABC):
         """The value of `owner.name`."""
         if held := owner.fields.get(name) or owner.parsed.get(name):
             return self._with_label(held, name, span)
-        value = Value(
-            span, is_per_rank=owner.is_per_rank and name not in ("shape", "dtype", "device")
-        )
+        # A loader's batches differ from rank to rank, and its settings do not.
+        is_shared = name in ("shape", "dtype", "device") or owner.label.endswith("loader")
+        value = Value(span, is_per_rank=owner.is_per_rank and not is_shared)
         value = self._with_label(value, name, span)
         if owner.name and value.by_rank == (..., ...):
             value.name = f"{owner.name}.{name}"

@@ -228,8 +228,9 @@ def _trained_models(job: JobSpec) -> Iterator[tuple[Call, Call]]:
 
 
 def _model_loads(job: JobSpec) -> list[Call]:
-    """The calls of `from_pretrained` but for tokenizers and the like, which ignore a device_map."""
-    return [call for call in job.calls_to("from_pretrained") if not _NOT_MODELS.search(call.name)]
+    """The calls of `from_pretrained` that no unknown switch guards. Tokenizers have no device."""
+    loads = (call for call in job.calls_to("from_pretrained") if not call.is_optional)
+    return [call for call in loads if not _NOT_MODELS.search(call.name)]
 
 
 def _quantization(load: Call) -> Call | None:
@@ -279,7 +280,8 @@ def device_map_across_ranks(job: JobSpec) -> Problems:
     trained = list(_trained_models(job))
     for load, user in trained or [(call, call) for call in _model_loads(job)]:
         device_map = load.keywords.get("device_map")
-        if not device_map or not (is_distributed or user.method in libraries.DATA_PARALLEL):
+        is_parallel = is_distributed or user.method in libraries.DATA_PARALLEL
+        if not device_map or not is_parallel or load.is_optional:
             continue
         is_wrong = trained and job.shares_node and load.surely_runs and user.surely_runs
         spans = device_map.span, job.engine_span if job.uses_fsdp else None, job.size_span

@@ -338,7 +338,8 @@ class _Tracer:
             allocation = wrapper.options if wrapper.name in ("salloc", "sbatch") else allocation
         whole = unwrapped._replace(wrappers=state.wrappers + unwrapped.wrappers)
         launch = describe_launch(whole, state.folders, self.files, allocation)
-        if launch.script_words or launch.launcher != "python":  # `python -c` is no launch
+        is_tool = launch.is_module and launch.script in ("pip", "venv", "virtualenv", "ensurepip")
+        if launch.has_launcher or (launch.script_words and not is_tool):  # nor is `python -c` one
             around = self._surroundings(state, whole.wrappers)
             start = TracedLaunch(
                 launch,
