@@ -20,10 +20,12 @@ from firstfault.launch.reporting import Reporter
 from firstfault.launch.rules import (
     accelerate,
     arguments,
+    dataclass_arguments,
     deepspeed,
     distributed,
     files,
     gpus,
+    imports,
     launchers,
     library_variables,
     megatron,
@@ -55,7 +57,9 @@ RULE_MODULES = (
     megatron,
     library_variables,
     files,
+    imports,
     arguments,
+    dataclass_arguments,
     rank_variables,
 )
 

@@ -160,3 +160,19 @@ def split_at_unknowns(text: str) -> list[str]:
 
 def unknowns_in(text: str) -> list[str]:
     return _UNKNOWN_MARKER.findall(text)
+
+
+def slip_of(name: str, names: Iterable[str]) -> str | None:
+    """The one of `names` from which `name` differs by case, underscores or one slip of the keys."""
+
+    def variants(text: str) -> set[str]:
+        return {text, *(text[:at] + text[at + 1 :] for at in range(len(text)))}
+
+    typed = name[:100].upper().replace("_", "")
+    plain = {each.replace("_", ""): each for each in sorted(names)}
+    near = (
+        each
+        for key, each in plain.items()
+        if variants(key) & variants(typed) and (len(key) > 6 or sorted(key) == sorted(typed))
+    )
+    return plain.get(typed) or next(near, None)

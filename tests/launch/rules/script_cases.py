@@ -1,4 +1,4 @@
-"""Faulty jobs for firstfault.launch.rules.files, .arguments and .rank_variables."""
+"""Faulty jobs for the rules on a script's files, imports, arguments and variables."""
 
 from textwrap import indent
 

@@ -75,7 +75,17 @@ HEALTHY = {
         "train.py": READS_RANK.format("import ranks"),
         "ranks.py": "import os\nos.environ['RANK'] = os.environ['SLURM_PROCID']",
     },
-    "the rank from a platform": {"run.sh": "python train.py # torchrun", "train.py": READS_RANK},
+    "the rank from a container's flag": {
+        "job.sh": sbatch("-N2", "srun apptainer exec --env RANK=$R image python train.py"),
+        "train.py": READS_RANK.format(""),
+    },
+    "two values in one variable": script(
+        f"{PARSER}parser.add_argument('--n', nargs=2)\nparser.parse_args()", "--n $N"
+    ),
+    "the rank from a platform": {
+        "run.sh": "python train.py # torchrun",
+        "train.py": READS_RANK.format(""),
+    },
     "a script that looks first": {
         "job.sh": PLAIN_SRUN.format(""),
         "train.py": READS_RANK.format("if 'RANK' not in os.environ: exit()"),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import ast
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,20 +10,19 @@ from typing import Any, NamedTuple, NoReturn
 
 from firstfault.launch.configs.tree import MalformedError
 from firstfault.launch.job import JobSpec
-from firstfault.launch.python.argument_classes import TRAINING_FIELDS, fields_of
 from firstfault.launch.python.libraries import declarations, flags_of
-from firstfault.launch.python.statements import parse_python, read_script
-from firstfault.launch.python.values import Call, TrainingScript, Value
+from firstfault.launch.python.statements import read_script
+from firstfault.launch.python.values import Call, TrainingScript
 from firstfault.launch.rules.problem import LintProblem, Problems, closest_name, error
 from firstfault.launch.text import Word, split_at_unknowns
 from firstfault.model.errors import InputError
 
 _DEEPSPEED_FLAGS = {"deepspeed": 0, "deepscale": 0, "deepspeed_config": 1, "deepscale_config": 1}
 _SWITCHES = ("store_true", "store_false", "store_const", "append_const", "count", "version", "help")
-_TRAINING_CLASS = r"transformers\.(?:\w+\.)?(?:Seq2Seq)?TrainingArguments"
 _PLAIN_KEYWORDS = {"prog", "description", "usage", "epilog", "formatter_class", "add_help"}
 _USES_ARGV = re.compile(r"len\(sys\.argv|import .*\bargv|sys\.argv(?!\)|\[0\]|\[1:\]\))")
-_MOST_FLAGS = 3  # reported for one launch
+_MANY = re.compile(r"(?i)[@*]|args|opt|flags|extra")
+MOST_FLAGS = 3  # reported for one launch
 
 
 class ScriptParser(NamedTuple):
@@ -159,7 +157,10 @@ def _rebuilt(found: ScriptParser, *, sees_all: bool) -> _Parser | None:
         action, nargs = call.constant("action", "store"), call.constant("nargs", None)
         named = call.keywords.get("nargs")
         nargs = argparse.REMAINDER if named and named.name == "argparse.REMAINDER" else nargs
-        settings: dict[str, Any] = {"nargs": nargs, "type": _converter(call)}
+        # Another branch may declare it otherwise, and a variable may hold several values.
+        nargs = "*" if type(nargs) is int and nargs > 1 else nargs
+        convert = _converter(call) if call.surely_runs else str
+        settings: dict[str, Any] = {"nargs": nargs, "type": convert}
         if action in _SWITCHES:
             settings = {"action": "store_true"}
         elif action is ... and call.keywords["action"].name.endswith(".BooleanOptionalAction"):
@@ -181,12 +182,14 @@ def _rebuilt(found: ScriptParser, *, sees_all: bool) -> _Parser | None:
 
 
 def _may_be_flags(words: Sequence[Word]) -> bool:
-    """Whether an unknown word stands where it is not the value of a flag."""
+    """Whether an unknown word follows no flag, or is named like a list of arguments."""
     before = [Word.of(""), *words]
     return any(
-        word.known is None
-        and not re.match(r"--[\w-]+=", word.text)
-        and not re.fullmatch(r"--?[A-Za-z][\w-]*", flag.text)
+        word.starts_unknown
+        and (
+            not re.fullmatch(r"--?[A-Za-z][\w-]*", flag.text)
+            or (word.span and _MANY.search(word.span.text))
+        )
         for flag, word in zip(before, words, strict=False)
     )
 
@@ -202,9 +205,7 @@ def refused_arguments(job: JobSpec) -> Problems:
         return
     if re.search(r"add_subparsers|\.register\(|_actions\b", job.code):
         return
-    sees_all = not _may_be_flags(words) and launch.options.complete
-    sees_all &= not any(word.starts_unknown and _is_many(word) for word in words)
-    parser = _rebuilt(found, sees_all=sees_all)
+    parser = _rebuilt(found, sees_all=launch.options.complete and not _may_be_flags(words))
     if not parser:
         return
     try:
@@ -220,8 +221,8 @@ def refused_arguments(job: JobSpec) -> Problems:
     flags = [
         word.partition("=")[0] for word in left if re.match(r"--?[A-Za-z][\w.-]*(?:=|$)", word.text)
     ]
-    for flag in flags[:_MOST_FLAGS]:
-        yield _unknown_flag(flag, closest_name(flag.text, known), found.parse, job)
+    for flag in flags[:MOST_FLAGS]:
+        yield unknown_flag(flag, closest_name(flag.text, known), found.parse, job)
     stray = [word for word in left if word.text.strip()]
     if stray and not flags and all(word.known is not None for word in words):
         yield _refused(stray[-1], f"no argument takes {stray[-1].text!r}", found.parse, job)
@@ -232,72 +233,11 @@ def _refused(word: Word, message: str, parse: Call, job: JobSpec) -> LintProblem
     return error("bad-argument/refused", *spans, certain=job.is_script_sure, message=message)
 
 
-def _unknown_flag(flag: Word, meant: str | None, parse: Call, job: JobSpec) -> LintProblem:
-    spans, values = (
-        (flag.span, parse.span),
-        {"flag": flag.text, "script": parse.span and parse.span.source.name},
-    )
-    return error(
-        "bad-argument/not-in-script", *spans, suggest=meant, certain=job.is_script_sure, **values
-    )
+def unknown_flag(flag: Word, meant: str | None, parse: Call, job: JobSpec) -> LintProblem:
+    """The problem of a flag that the parser in the call `parse` does not have."""
+    values = {"flag": flag.text, "script": parse.span and parse.span.source.name}
+    wording, is_wrong = "bad-argument/not-in-script", job.is_script_sure
+    return error(wording, flag.span, parse.span, suggest=meant, certain=is_wrong, **values)
 
 
-def _class_fields(kind: Value, job: JobSpec) -> set[str] | None:
-    """The fields of a class that HfArgumentParser is given, or None if some may be unseen."""
-    if re.fullmatch(_TRAINING_CLASS, kind.name):
-        return set(TRAINING_FIELDS)
-    module, _, name = kind.name.rpartition(".")
-    source = job.modules.source_of(module) if job.modules and module else None
-    nodes: list[ast.stmt] = [kind.definition.node] if kind.definition else []
-    if source:
-        with suppress(MalformedError, InputError):
-            nodes = [n for n in parse_python(source).body if getattr(n, "name", "") == name]
-    if len(nodes) != 1 or not isinstance(node := nodes[0], ast.ClassDef):
-        return None
-    text = source.text if source else job.code
-    # A base that is imported under this name from elsewhere, or that is redefined, has more.
-    is_stock = not re.search(r"(?m)^from (?!transformers).* import .*TrainingArguments", text)
-    bases = [ast.unparse(base).removeprefix("transformers.") for base in node.bases]
-    is_stock &= all(f"class {base}" not in text or base == node.name for base in bases)
-    if bases and not (
-        is_stock and all(re.fullmatch(_TRAINING_CLASS, f"transformers.{b}") for b in bases)
-    ):
-        return None
-    return None if "aliases" in text else {*fields_of(node), *(TRAINING_FIELDS if bases else ())}
-
-
-def unused_by_dataclasses(job: JobSpec) -> Problems:
-    """Find flags that are no field of the dataclasses that HfArgumentParser fills."""
-    parses = job.calls_to("parse_args_into_dataclasses")
-    if len(parses) != 1 or parses[0].arguments or parses[0].keywords or parses[0].is_caught:
-        return
-    parse, words = parses[0], job.launch.script_words[1:]
-    made = parse.receiver.call if parse.receiver else None
-    if not made or not made.name.startswith("transformers.") or not made.arguments:
-        return
-    if not parse.is_run or re.search(
-        r"add_argument|sys\.argv *[+.=]|sys\.argv\[.*\] *=[^=]", job.code
-    ):
-        return
-    kinds = (made.arguments[0].items or {0: made.arguments[0]}).values()
-    classes = [_class_fields(kind, job) for kind in kinds]
-    if None in classes or any(word.text.endswith((".json", ".yaml")) for word in words[:1]):
-        return
-    fields = {name for each in classes for name in each or ()}
-    names = {*fields, *(f"no_{name}" for name in fields), "help"}
-    flags = [word.partition("=")[0] for word in words if re.match(r"--[\w-]+(?:=|$)", word.text)]
-    typed = {flag.text[2:].replace("-", "_"): flag for flag in flags}
-    unknown = [name for name in typed if not any(each.startswith(name) for each in names)]
-    for name in unknown[:_MOST_FLAGS]:
-        meant = closest_name(name, fields)
-        problem = _unknown_flag(typed[name], meant and f"--{meant}", parse, job)
-        # A newer transformers, or a fork, may have a field unlike any that we know.
-        yield problem.at_most_warning() if fields >= TRAINING_FIELDS and not meant else problem
-
-
-def _is_many(word: Word) -> bool:
-    """Whether an unknown word is written as a list of arguments."""
-    return bool(word.span and re.search(r"(?i)[@*]|args|opt|flags|extra", word.span.text))
-
-
-RULES = (local_rank_flag, refused_arguments, unused_by_dataclasses)
+RULES = (local_rank_flag, refused_arguments)

@@ -6,11 +6,12 @@ import re
 from collections.abc import Iterator
 
 from firstfault.launch.commands.options import word_set
-from firstfault.launch.commands.wrappers import UNKNOWN_WRAPPER
+from firstfault.launch.commands.wrappers import CONTAINERS, REMOTE, UNKNOWN_WRAPPER
 from firstfault.launch.job import JobSpec
 from firstfault.launch.python.libraries import READ_VARIABLE
 from firstfault.launch.python.values import Call
-from firstfault.launch.rules.problem import Problems, error, slip_of, warning
+from firstfault.launch.rules.problem import Problems, error, warning
+from firstfault.launch.text import slip_of
 
 _COMMON = word_set("RANK LOCAL_RANK WORLD_SIZE MASTER_ADDR MASTER_PORT")
 # From torchelastic's local_elastic_agent.py, and DeepSpeed's launcher/launch.py.
@@ -35,7 +36,7 @@ _EXPORTERS = ("init_distributed", "initialize", "Accelerator", "PartialState", "
 def _provided(job: JobSpec) -> frozenset[str] | None:
     """The variables that the launch gives each rank, or None if they cannot be known."""
     launch, srun = job.launch, job.launch.wrapper("srun")
-    if launch.launcher == "other" or launch.wrapper(UNKNOWN_WRAPPER):
+    if launch.launcher == "other" or launch.wrapper(UNKNOWN_WRAPPER, "docker", "podman", *REMOTE):
         return None
     if srun and ("task_prolog" in srun.options or not srun.options.complete):
         return None
@@ -50,6 +51,8 @@ def _may_be_set(name: str, job: JobSpec, before: Call) -> bool:
     """Whether the script, or code that it runs before that call, may set the variable."""
     sets = rf"""{_SETS_ANY}|["']{name}["']\] *=[^=]|setdefault\(\s*["']{name}["']"""
     is_exported = any(call.method in _EXPORTERS for call in job.calls[: before.order])
+    if job.launch.wrapper(*CONTAINERS) and job.launch.span:  # as by `--env RANK=...`
+        is_exported |= bool(re.search(f"{name}=|--env-file", job.launch.span.source.text))
     return is_exported or bool(re.search(sets, job.code)) or job.other_code_may(sets, before)
 
 

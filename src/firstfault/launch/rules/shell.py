@@ -8,8 +8,9 @@ from firstfault.launch.commands.slurm import SBATCH
 from firstfault.launch.commands.wrappers import program_name
 from firstfault.launch.rules.files import absent_script
 from firstfault.launch.rules.problem import Problems, closest_name, error, warning
+from firstfault.launch.shell.batch import BatchScript
 from firstfault.launch.shell.syntax import bare_placeholder, bash_syntax_error
-from firstfault.launch.shell.tracer import BatchScript, ShellTrace
+from firstfault.launch.shell.tracer import ShellTrace
 from firstfault.launch.text import Span, Word
 
 _NUMBERS = ("nodes", "ntasks", "ntasks_per_node", "cpus_per_task", "gpus_per_node", "time", "mem")

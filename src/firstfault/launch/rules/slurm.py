@@ -10,8 +10,8 @@ from firstfault.launch.commands.slurm import JOB_VARIABLES, SET_BY_FLAG, count
 from firstfault.launch.commands.wrappers import MULTI_NODE_WRAPPERS
 from firstfault.launch.job import JobSpec
 from firstfault.launch.python.libraries import is_lightning_trainer
-from firstfault.launch.rules.problem import LintProblem, Problems, error, note, slip_of, warning
-from firstfault.launch.text import BATCH_NODE_ID, PROBABLY_EMPTY, Word
+from firstfault.launch.rules.problem import LintProblem, Problems, error, note, warning
+from firstfault.launch.text import BATCH_NODE_ID, PROBABLY_EMPTY, Word, slip_of
 from firstfault.model.words import counted
 
 _COUNTS = (
