@@ -8,6 +8,7 @@ import pytest
 
 from firstfault.privacy.secrets import secret_spans
 from firstfault.probe.provenance import VARIABLES, options_in
+from tests.cluster.commands import wait_for
 from tests.probe.test_in_the_job import find_python, probed  # noqa: F401
 
 
@@ -15,9 +16,13 @@ from tests.probe.test_in_the_job import find_python, probed  # noqa: F401
 def recorded(probed):  # noqa: F811
     (probed.folder / "provenance").mkdir(exist_ok=True)
 
+    def closed_node():
+        nodes = (json.loads(path.read_text()) for path in probed.folder.glob("nodes/*.json"))
+        return next((node for node in nodes if node["closed"]), None)
+
     def record(code, **more):
         done = probed(code, **{"RANK": "0", **more})
-        node = json.loads(next(probed.folder.glob("nodes/*.json")).read_text())
+        node = wait_for(closed_node, "the monitor's end")
         return done, json.loads(
             (probed.folder / f"provenance/{node['provenance']}.json").read_text()
         )
@@ -52,6 +57,14 @@ def test_a_rank_of_python_3_8_that_fails_at_once_is_recorded(recorded, tmp_path)
     assert "csv" not in record["imported"]
     assert record["python"].startswith("3.8.")
     assert record["started"]["variables"]["NCCL_ALGO"] == "Tree"
+
+
+@pytest.mark.thorough
+def test_nodes_that_are_alike_share_their_records(recorded, probed):  # noqa: F811
+    first = recorded("pass")[1]
+    names = set(probed.folder.glob("provenance/*"))
+    assert recorded("pass", RANK="8")[1] == first
+    assert set(probed.folder.glob("provenance/*")) == names
 
 
 @pytest.mark.thorough

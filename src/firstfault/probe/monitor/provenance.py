@@ -49,8 +49,7 @@ class ProvenanceWriter(threading.Thread):
         self._changed_at, self._patience = 0.0, _ALL_WAITS
         self._turn = threading.Condition()
         self._is_due = self._is_busy = False
-        self._of_process: dict[int, dict[str, Any]] = {}  # kept, since a process may have gone
-        self._of_script: dict[str, dict[str, Any]] = {}
+        self._of_script: dict[str, dict[str, Any]] = {}  # kept, since its processes may have gone
         self._nccl_versions: dict[str, str] = {}
         self._installed: dict[str, dict[str, str]] = {}
 
@@ -88,18 +87,18 @@ class ProvenanceWriter(threading.Thread):
         # The one that has imported most has come furthest.
         first = max(members, key=lambda each: len(each.reported["provenance"]["imported"]))
         told = first.reported["provenance"]
-        known = self._of_process.setdefault(first.pid, {})
-        if not first.ending:
-            known.update(self._look_at(first))
-        record = {**_record(told, self._installed), **known, "imported": {}}
+        script, is_new = told["script"], told["script"] not in self._of_script
+        known = self._of_script.setdefault(script, {})
+        if living := next((each for each in (first, *members) if not each.ending), None):
+            known.update(self._look_at(living))
+        record = {**_record(told, self._installed), "imported": {}}
         for each in (*members, first):
             record["imported"].update(each.reported["provenance"]["imported"])
-        script = told["script"]
-        if script not in self._of_script:
-            self._of_script[script] = {"script_digest": _file_digest(script)}
-            self._write({**record, **self._of_script[script]})  # in case that what follows hangs
-            self._of_script[script].update(gpus=_gpu_models(), git=self._git(script))
-        self._write({**record, **self._of_script[script]})
+        if is_new:
+            known["script_digest"] = _file_digest(script)
+            self._write({**record, **known})  # in case what follows hangs
+            known.update(gpus=_gpu_models(), git=self._git(script))
+        self._write({**record, **known})
 
     def _write(self, record: dict[str, Any]) -> None:
         name = _digest(json.dumps(record, sort_keys=True).encode(), 16)
