@@ -21,8 +21,9 @@ CASES = {
     "torch, fails": (TORCH, "open('missing.yaml')", TORCHRUN, b"[file-not-found]"),
     "torch, from a job script": (TORCH, JOIN, ["sbatch", "job.sh"], b"passed:"),
     "Trainer": (
-        "from transformers import HfArgumentParser, TrainingArguments",
+        "from transformers import HfArgumentParser, TrainingArguments\n"
         "HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()",
+        "",
         TORCHRUN,
         b"passed:",
     ),
@@ -40,6 +41,7 @@ def main():
     parser.add_argument("--runs", type=int, default=5)
     runs = parser.parse_args().runs
     os.environ["OMP_NUM_THREADS"] = "1"  # as torchrun sets it
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed firstfault is compiled
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         Path("job.sh").write_text(JOB)
@@ -51,8 +53,11 @@ def main():
             if expected not in pairs[0][1].output:
                 sys.exit(pairs[0][1].output.decode())
             # Other work on the machine only ever adds time.
-            alone, whole = (min(cost.wall for cost in side) for side in zip(*pairs, strict=True))
-            print(f"{name}: alone {alone:.2f} s, rehearsed {whole:.2f} s, {whole - alone:+.2f} s")
+            figures = []
+            for clock in ("wall", "cpu"):
+                alone, whole = (min(getattr(pair[at], clock) for pair in pairs) for at in (0, 1))
+                figures.append(f"{clock} {alone:.2f} s alone, {whole - alone:+.2f} s rehearsed")
+            print(f"{name}: {'; '.join(figures)}")
 
 
 if __name__ == "__main__":

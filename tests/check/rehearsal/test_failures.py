@@ -61,6 +61,13 @@ def test_an_error_that_native_code_prints_and_outlives_is_no_failure(project):
     assert verdict.passed and not verdict.findings
 
 
+def test_lint_adds_other_mistakes_and_repeats_none(project):
+    assert len(project.rehearse("torchrun train.py --depth 3", PARSES).errors) == 1
+    verdict = project.rehearse("torchrun --nodes 2 train.py --depth 3")
+    said = [json.dumps(each) for each in verdict.errors]
+    assert len(said) == 2 and "unrecognized" in said[0] and "no flag --nodes" in said[1]
+
+
 def test_the_finding_is_that_of_explain(project):
     project.write("data.py", "def load():\n    open('shard-7.bin')\n")
     [found] = project.rehearse("python train.py", "import data\ndata.load()").errors

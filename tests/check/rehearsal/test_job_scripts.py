@@ -145,6 +145,11 @@ def test_a_shell_under_no_python_is_read_and_not_run(project):
     assert shown(project)["argv"] == ["train.py", "--rank", "0", "-v"]
 
 
+def test_a_script_that_only_launches_itself_is_skipped(project):
+    project.write("again.sh", "#!/bin/bash\ntorchrun --no-python ./again.sh\n")
+    assert "cannot be followed" in project.rehearse("again.sh").gaps
+
+
 def test_an_environment_manager_cannot_drop_the_guard(project):
     project.write(
         "bin/conda", f'#!/bin/sh\nshift 4\nPYTHONPATH=/other exec {sys.executable} "$@"\n'

@@ -67,7 +67,7 @@ def excuses(failure: ScriptFailure, outcome: RankOutcome, doubts: Sequence[Doubt
         yield "it needs something that only the scheduler provides"
     if failure.says("EOFError: EOF when reading a line|BdbQuit"):
         yield "it waits for input, and a rehearsal gives none"
-    if failure.frames and GUARD in failure.frames[-1].file:
+    if failure.frames and GUARD in failure.frames[-1].file and not failure.says(" argument"):
         yield "the rehearsal does not suit this release of a library"
     for doubt in doubts:
         is_distinct = doubt.subject in ("path", "arguments") and doubt.name.strip("./0123456789")

@@ -24,6 +24,7 @@ def run_kept(
     folder: Path,
     log: Path,
     is_over: Callable[[], bool],
+    meanwhile: Callable[[], object] = lambda: None,
 ) -> int | None:
     """The command's exit status, or None if it was ended because `is_over` said so.
 
@@ -43,6 +44,7 @@ def run_kept(
     os.close(lifeline)
     os.close(answering)
     try:
+        meanwhile()
         while not select.select([answer], [], [], 0.02)[0]:
             if is_over():
                 return None

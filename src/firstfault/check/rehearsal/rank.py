@@ -68,8 +68,12 @@ def first_rank(
     folder: Path,
     scratch: Path,
     deadline: float,
+    is_inner: bool = False,
 ) -> FirstRank:
-    """Rank 0 of the launch that `command` would start. Raises `NoRehearsalError`."""
+    """Rank 0 of the launch that `command` would start. Raises `NoRehearsalError`.
+
+    `is_inner` says that the command is what a launcher starts under `--no-python`.
+    """
     lifted = lift(with_shell(command, folder), environment, folder)
     launch = lifted.traced.launch
     _refuse_if_elsewhere(launch)
@@ -93,13 +97,10 @@ def first_rank(
     on_cpu = is_for_cpu(launch) or shell.variables.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     count = 0 if on_cpu else gpus or max(USUAL_GPUS, each)
     if "no_python" in launch.options:
-        if launch.wrapper(*ENVIRONMENT_MANAGERS):
-            raise NoRehearsalError(
-                "put `firstfault check` inside the environment manager's command"
-            )
-        inner = first_rank(
-            [script, *words], shell.variables | variables, shell.folder, scratch, deadline
-        )
+        if is_inner or launch.wrapper(*ENVIRONMENT_MANAGERS):
+            raise NoRehearsalError(f"{script} cannot be followed to its Python")
+        inherited = shell.variables | variables
+        inner = first_rank([script, *words], inherited, shell.folder, scratch, deadline, True)
         return replace(
             inner,
             new_folders=(*shell.new_folders, *inner.new_folders),

@@ -7,7 +7,7 @@ import os
 import shutil
 import signal
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from firstfault.launch.commands.wrappers import MPI, REMOTE
 from firstfault.launch.recognise import SHELL_SUFFIXES
 from firstfault.model.report import Frame
 from firstfault.probe.stacks import INSTALLED
+from firstfault.probe.system.processes import descendants
 
 GUARD = "_firstfault_guard"
 MOST_OUTPUT = 64 << 20
@@ -56,8 +57,13 @@ class RankOutcome(NamedTuple):
         return list(dict.fromkeys(each.what for each in self.events if each.kind == kind))
 
 
-def run_rank(rank: FirstRank, scratch: Path, deadline: float) -> RankOutcome:
-    """Run the rank until the guard stops it, it ends, or `deadline` on the monotonic clock."""
+def run_rank(
+    rank: FirstRank, scratch: Path, deadline: float, meanwhile: Callable[[], object]
+) -> RankOutcome:
+    """Run the rank until the guard stops it, it ends, or `deadline` on the monotonic clock.
+
+    `meanwhile` is called once, when the rank has been started.
+    """
     log, journal = scratch / "rank.log", scratch / "events"
     log.touch()
     journal.touch()
@@ -80,8 +86,10 @@ def run_rank(rank: FirstRank, scratch: Path, deadline: float) -> RankOutcome:
             now = time.monotonic()
             if events and asked_at is None and now > deadline:
                 asked_at = now
-                with suppress(OSError):
-                    os.kill(events[0].pid, _TIME_IS_UP)
+                # A Python in a PID namespace of its own gives an id that is another's here.
+                if events[0].pid in descendants([os.getpid()]):
+                    with suppress(OSError):
+                        os.kill(events[0].pid, _TIME_IS_UP)
             # Other threads may keep a script alive after its main one has failed.
             if any(each.kind == "uncaught" and each.pid == events[0].pid for each in events):
                 failed_at = failed_at or now
@@ -91,7 +99,7 @@ def run_rank(rank: FirstRank, scratch: Path, deadline: float) -> RankOutcome:
                 or log.stat().st_size > MOST_OUTPUT
             )
 
-        status = run_kept(command, rank.environment, rank.folder, log, is_over)
+        status = run_kept(command, rank.environment, rank.folder, log, is_over, meanwhile)
         read_events()
     return RankOutcome(1 if failed_at else None if asked_at else status, events, log)
 

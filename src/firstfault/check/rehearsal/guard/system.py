@@ -19,7 +19,7 @@ _NOT_STARTING = ("cp", "mv", "cat", "ls", "chmod", "which", "grep", "echo", "git
 
 
 def install() -> None:
-    record("started", sys.executable)
+    record("started")
     signals = __import__("_signal")
     signals.signal(SETTINGS["signal"], lambda *_: stop("timeout", ""))
     sys.addaudithook(_audit)
