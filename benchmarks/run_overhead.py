@@ -2,8 +2,9 @@
 
 Usage: python benchmarks/run_overhead.py [--seconds N]
 
-Two DDP ranks train and print a line a step. Over one window of the same run, the kernel's clocks
-for our processes and for the probe's threads are compared with those of everything else.
+Two DDP ranks train and print a line a step. The kernel's clocks for our processes and for the
+probe's threads are compared with those of everything else: over the job's first steps, when it is
+sampled most, and over a window once the sampling has settled.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ for step in itertools.count():
         print("step", step, flush=True)
 """
 PARTS = {b"watcher.main": "watcher", b"relay.main": "relay", b"monitor.main": "monitor"}
-LIMIT = 0.01
+LIMIT, SETTLED = 0.01, 150.0
 
 
 def cpu_seconds(wrapper: int) -> Counter[str]:
@@ -46,6 +47,20 @@ def cpu_seconds(wrapper: int) -> Counter[str]:
             owner = "wrapper" if pid == wrapper else "probes" if is_probe else part
             used[owner] += int((task / "schedstat").read_text().split()[0]) / 1e9
     return used
+
+
+def used_in(wrapper: int, seconds: float) -> Counter[str]:
+    before = cpu_seconds(wrapper)
+    time.sleep(seconds)
+    return cpu_seconds(wrapper) - before
+
+
+def report(window: str, used: Counter[str]) -> float:
+    """Print our share of the job's CPU time, by part, and return it."""
+    job = used.pop("job")
+    parts = ", ".join(f"{part} {own / job:.2%}" for part, own in used.most_common())
+    print(f"{window}: {sum(used.values()) / job:.2%} of the job's {job:.0f} s of CPU ({parts})")
+    return sum(used.values()) / job
 
 
 def start_up_seconds(folder: str) -> float:
@@ -76,19 +91,15 @@ def main() -> int:
                 if wrapper.poll() is not None:
                     sys.exit(output.read_text())
                 time.sleep(0.2)
-            before = cpu_seconds(wrapper.pid)
-            time.sleep(seconds)
-            used = cpu_seconds(wrapper.pid) - before
+            first = used_in(wrapper.pid, SETTLED)
+            settled = used_in(wrapper.pid, seconds)
         finally:
             wrapper.terminate()
             wrapper.wait()
         start_up = min(start_up_seconds(f"{folder}/empty") for _ in range(3))
-    job = used.pop("job")
-    print(f"job: {job:.1f} s of CPU in {seconds:.0f} s")
-    for part, own in used.most_common():
-        print(f"{part}: {own * 1000:.0f} ms ({own / job:.2%})")
-    share = sum(used.values()) / job
-    print(f"overhead: {share:.2%} (limit {LIMIT:.0%}); the command starts after {start_up:.2f} s")
+    report(f"the first {SETTLED:.0f} s", first)
+    share = report(f"the next {seconds:.0f} s", settled)
+    print(f"the limit is {LIMIT:.0%} once settled; the command starts after {start_up:.2f} s")
     return share >= LIMIT
 
 

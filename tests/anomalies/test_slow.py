@@ -94,3 +94,70 @@ def test_the_first_alarm_tells_the_reason(name, seed):
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_job_never_raises_an_alarm(name, seed):
     assert Job(HEALTHY[name], 2 + seed % 2, seed).first_alarm(300) is None
+
+
+def test_a_slowdown_that_passes_is_withdrawn_and_a_later_one_is_found():
+    is_slow = lambda rank, step: rank == 1 and (80 <= step < 160 or step >= 400)  # noqa: E731
+    job = Job(extra(AUGMENT, 0.1, is_slow))
+    assert job.run(160).anomalies()[0].since_step == pytest.approx(80, abs=8)
+    assert not job.run(200).anomalies()
+    assert job.run(140).anomalies()[0].since_step == pytest.approx(400, abs=8)
+
+
+def test_a_slower_network_blames_no_rank():
+    job = Job(HEALTHY["steady"], 3, communication=lambda step: 0.005 if step < START else 0.05)
+    found = job.first_alarm(STEPS)
+    assert (found.id, found.variant, found.ranks) == ("job-slowed-down", "waiting", ())
+
+
+@pytest.mark.thorough
+def test_one_slow_rank_of_many_and_no_other():
+    found = Job(extra(AUGMENT, 0.016, lambda rank, step: rank == 41), 64).first_alarm(200, 100)
+    assert (found.id, found.ranks) == ("slow-rank", (41,))
+
+
+def on_gpus(slow_step, readings, **rhythm):
+    """CPUs that only wait. From `START` on, a step takes `slow_step` seconds in place of 0.2."""
+    job = Job(
+        lambda rank, step, chance: [(FORWARD, 0.02)],
+        communication=lambda step: (0.2 if step < START else slow_step) - 0.02,
+        cuda=True,
+        **rhythm,
+    )
+    job.readings = lambda rank, step: {"looks": 1, **readings(rank, step, job.chance)}
+    return job.run(300)
+
+
+def memory_traffic(rank, step, chance):
+    """NVML's reading where rank 1's GPU works all the time, and the others wait for it."""
+    traffic = 0.2 * chance.uniform(0.9, 1.1) / (1.3 if rank != 1 and step >= START else 1)
+    return {"readings": 1, "busy": 1.0, "traffic": traffic, "traffic_squares": traffic**2}
+
+
+def timing(rank, step, chance):
+    return {"inside": int(chance.random() < (0.4 if rank != 1 and step >= START else 0.05))}
+
+
+@pytest.mark.parametrize(
+    ("readings", "rhythm", "throttled", "expected"),
+    [
+        (memory_traffic, {}, (), ("slow-rank", "gpu", (1,))),
+        (timing, {"timed": True}, (), ("slow-rank", "gpu", (1,))),
+        (timing, {}, (), ("job-slowed-down", "gpu-or-network", ())),
+        (timing, {}, (1,), ("slow-rank", "throttled", (1,))),
+        (timing, {}, (0, 1), ("job-slowed-down", "throttled", ())),
+    ],
+)
+def test_a_slow_gpu_is_named_only_on_evidence(readings, rhythm, throttled, expected):
+    (found,) = on_gpus(0.26, readings, **rhythm).anomalies(throttled)
+    assert (found.id, found.variant, found.ranks) == expected
+
+
+@pytest.mark.thorough
+def test_the_history_is_bounded():
+    lines = [place("x" * length) for length in range(1, 400)]
+    job = Job(lambda rank, step, chance: [(chance.choice(lines), 10.0)], 1).run(3000)
+    (meter,), (memory,) = job.meters, job.memories
+    assert (len(meter.windows), len(memory.points)) == (96, 128)
+    assert max(len(each.usual.places) for each in meter.windows) == 64
+    assert sum(each.seconds for each in meter.windows) == pytest.approx(2999 * 10.005)

@@ -3,14 +3,11 @@
 import json
 import os
 import signal
-from pathlib import Path
 
 import pytest
 
 import firstfault
-from firstfault.probe.system.processes import oom_counter
-from tests.cluster.commands import wait_for
-from tests.needs import need, need_module
+from tests.needs import need_module
 from tests.run.harness import (
     FAULTY,
     QUICK_KILL,
@@ -138,30 +135,9 @@ def test_a_long_silence_of_all_ranks_is_reported_and_never_ended(run):
     assert (document["outcome"], document["ended"], document["notes"]) == ("no-failure", True, [])
 
 
-@pytest.fixture
-def small_cgroup():
-    """A child of our own memory cgroup, with room for torch but not for a gigabyte more."""
-    counter = oom_counter(os.getpid())
-    need(counter and os.access(counter.parent, os.W_OK), "a memory cgroup that we may divide")
-    group = Path(counter.parent, f"firstfault-test-{os.getpid()}")
-    group.mkdir()
-    try:
-        limits = [group / name for name in ("memory.limit_in_bytes", "memory.max")]
-        need(any(map(Path.exists, limits)), "a memory controller in a new cgroup")
-        swaps = [(group / "memory.swappiness", 0), (group / "memory.swap.max", 0)]
-        for path, value in [*((limit, 700 << 20) for limit in limits), *swaps]:
-            if path.exists():
-                path.write_text(str(value))
-        yield group
-    finally:
-        wait_for(lambda: not (group / "cgroup.procs").read_text(), "the cgroup to empty")
-        group.rmdir()
-
-
 @pytest.mark.cluster
-def test_an_oom_kill_is_proved_from_the_cgroup(small_cgroup, run):
-    enter = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', small_cgroup / "cgroup.procs"]
-    job = run([*enter, *torchrun(2, FAULTY, "oom", 1)])
+def test_an_oom_kill_is_proved_from_the_cgroup(in_small_cgroup, run):
+    job = run([*in_small_cgroup(700 << 20), *torchrun(2, FAULTY, "oom", 1)])
     assert job.status() == 1
     cause = saved_diagnosis(job.folder)["cause"]
     assert (cause["id"], cause["confidence"], cause["ranks"]) == ("host-oom-kill", "confirmed", [1])

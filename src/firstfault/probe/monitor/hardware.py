@@ -64,7 +64,9 @@ class GpuReadings:
         self.number, self.handle, self.uuid, self.bus = number, handle, "", ""
         self.is_shared = False  # with other jobs, whose work would pass for this one's
         self.readings: deque[tuple[float, int, int]] = deque(maxlen=_READINGS)
-        self.load: tuple[int, int] | None = None  # the last, as `Nvml.utilization` gives it
+        self.load: tuple[int, int] | None = (
+            None  # as `Nvml.utilization` gives it, until it is taken
+        )
         self.memory = self.capacity = 0  # bytes
         self.throttled: deque[str | None] = deque(maxlen=_READINGS)
 
@@ -153,7 +155,7 @@ class GpuPoller(Poller):
                 self._place_ranks(nvml)
                 for gpu in set(self.by_pid.values()):
                     self._read(nvml, gpu)
-            for gpu in set(self.by_pid.values()):
+            for gpu in set(self.by_pid.values()) if self._rounds % 2 else ():
                 with contextlib.suppress(NvmlError):
                     gpu.load = nvml.utilization(gpu.handle)
                     gpu.memory, gpu.capacity = nvml.memory(gpu.handle)

@@ -220,6 +220,7 @@ class MonitoredProcess:
             self.rhythm.count(looks=1, inside=int(bool(now.get("inside"))))
         if profile and self.gpu and self.gpu.load and not (self.shares_gpu or self.gpu.is_shared):
             busy, traffic = (percent / 100 for percent in self.gpu.load)
+            self.gpu.load = None
             self.rhythm.count(readings=1, busy=busy, traffic=traffic, traffic_squares=traffic**2)
 
     def tick(self, seconds: float, spy: str | None) -> None:

@@ -24,7 +24,7 @@ _RECENT = 600.0
 
 
 class StepSums:
-    """Sums over some steps. docs/run-folder.md names the numbers."""
+    """Sums over some steps. model/trends.py describes the numbers."""
 
     def __init__(self, parts: Iterable[StepSums] = ()) -> None:
         self.numbers: Sums = defaultdict(int)
