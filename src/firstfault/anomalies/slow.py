@@ -41,6 +41,8 @@ class _Reason(NamedTuple):
 def slowness(trends: Trends) -> ObservedAnomaly | None:
     """The job's `slow-rank` or `job-slowed-down`, if it has one."""
     timed = [(each, each.rhythm) for each in trends.ranks if each.rhythm and _can_tell(each.rhythm)]
+    # Ranks with no optimizer, such as those that generate samples, have another kind of work.
+    timed = [(each, own) for each, own in timed if own.counts_steps] or timed
     if not timed:
         return None
     job = JobSteps(timed, is_changed=2 * sum(bool(own.change) for _, own in timed) >= len(timed))
