@@ -14,7 +14,8 @@ MB, GB = 1 << 20, 1 << 30
 
 
 def place(function, activity=None, state="own"):
-    return state, activity, [MAIN, ("/job/train.py", len(function), function)], []
+    frame = ("/job/train.py", len(function), function)
+    return state, activity, [MAIN, frame], [frame]
 
 
 FORWARD, AUGMENT = place("forward"), place("augment")

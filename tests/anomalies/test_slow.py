@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.anomalies.simulated import AUGMENT, EVALUATE, FORWARD, SAVE, Job, place
+from tests.anomalies.simulated import AUGMENT, EVALUATE, FORWARD, SAVE, WAIT, Job, place
 
 SEEDS = range(2)
 START, STEPS = 80, 200
@@ -42,6 +42,7 @@ FAULTY = {
     "one rank, 15%": (extra(AUGMENT, 0.016, lambda rank, step: rank == 1 and step >= START), "slow-rank", None, (1,), "augment", True),
     "one rank, 3 times": (extra(AUGMENT, 0.2, lambda rank, step: rank == 0 and step >= START), "slow-rank", None, (0,), "augment", True),
     "one rank, always": (extra(AUGMENT, 0.018, lambda rank, step: rank == 1), "slow-rank", None, (1,), "augment", False),
+    "one rank, under a long backward pass": (lambda rank, step, chance: [(AUGMENT, 0.018 * (rank == 1)), (FORWARD, 0.03), (WAIT, 0.08)], "slow-rank", None, (1,), "augment", False),
     "one rank, in the same line": (extra(FORWARD, 0.02, lambda rank, step: rank == 1), "slow-rank", None, (1,), "forward", False),
     "one rank, every fifth step": (extra(AUGMENT, 0.15, lambda rank, step: rank == 0 and step % 5 == 0), "slow-rank", None, (0,), "augment", False),
     "one rank's loader": (extra(LOADER, 0.05, lambda rank, step: rank == 1), "slow-rank", "loader", (1,), "next_batch", False),
@@ -74,6 +75,8 @@ HEALTHY = {
     "rank 0 saves often": extra(SAVE, 0.2, lambda rank, step: rank == 0 and step % 10 == 0),
     "unnamed pauses": extra(AUGMENT, 0.8, lambda rank, step: rank == 0 and step % 30 == 29),
     "rank 0 logs": extra(AUGMENT, 0.003, lambda rank, step: rank == 0),
+    "a quick spell": extra(AUGMENT, 0.03, lambda rank, step: not 60 <= step < 85),
+    "a little more of everything": lambda rank, step, chance: [(place("x" * n), 0.02 + 0.004 * (step > 150)) for n in range(1, 6)],
     "a hiccup": extra(AUGMENT, 0.1, lambda rank, step: 100 <= step < 110),
     "long steps on all ranks": lambda rank, step, chance: [(FORWARD, 0.05 + step * 7919 % 13 / 100)],
 }  # fmt: skip
@@ -106,7 +109,7 @@ def test_a_slowdown_that_passes_is_withdrawn_and_a_later_one_is_found():
 
 def test_a_slower_network_blames_no_rank():
     job = Job(HEALTHY["steady"], 3, communication=lambda step: 0.005 if step < START else 0.05)
-    found = job.first_alarm(STEPS)
+    found = job.first_alarm(600, 50)
     assert (found.id, found.variant, found.ranks) == ("job-slowed-down", "waiting", ())
 
 

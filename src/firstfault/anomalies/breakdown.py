@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from firstfault.model.frames import is_user_code
 from firstfault.model.report import Frame
-from firstfault.model.trends import ChangePoint, Period, RankTrend, Rhythm, Steps
+from firstfault.model.trends import INNERMOST, ChangePoint, Period, RankTrend, Rhythm, Steps
 
 _MOST_OF = 0.55  # of the extra time, for a function to be named
 _FREQUENT, _LEAST_LONG = 1 / 12, 4  # long steps that come so often are part of the job's rhythm
@@ -78,6 +78,12 @@ class Hotspot(NamedTuple):
     calls: tuple[Frame, ...]
     seconds: float  # of a step, at the innermost of the user's lines
     otherwise: float  # what it is compared with takes so long there
+    is_one_line: bool  # the extra time is in the last of `calls` itself
+
+    @property
+    def is_distinct(self) -> bool:
+        """Whether it is one piece of work, and not a little more of everything under a call."""
+        return self.is_one_line or self.seconds >= 2 * self.otherwise
 
     @property
     def location(self) -> Frame | None:
@@ -100,7 +106,8 @@ def hotspot(slow: Places, usual: Places, extra: float) -> Hotspot | None:
     if not calls:
         return None
     key = next((each for each in reversed(calls) if is_user_code(each[1])), calls[-1])
-    return Hotspot(tuple(line for _, line in calls), slow.get(key, 0.0), usual.get(key, 0.0))
+    lines_only = tuple(dict.fromkeys(line for _, line in calls))
+    return Hotspot(lines_only, slow.get(key, 0.0), usual.get(key, 0.0), INNERMOST in chosen)
 
 
 class JobSteps:

@@ -6,12 +6,13 @@ import math
 from collections.abc import Callable
 from statistics import median_low
 
-from firstfault.anomalies.breakdown import Breakdown, JobSteps
+from firstfault.anomalies.breakdown import Breakdown, JobSteps, hotspot, places
 
 _LATE = 0.085  # of the time, by which a slow rank exceeds its peers
 # After a slowdown, the question is no longer whether something is wrong, but only where.
 _SIGMAS, _SIGMAS_AFTER_CHANGE = 4.0, 2.3
 _NEVER_WAITS = 0.97
+_MOST_LOOKED_AT = 64
 _LEAST_READINGS, _LOOKS_AT_A_GPU = 8, 6
 
 Gaps = dict[Breakdown, float]  # the share of the time for which the others wait for each
@@ -19,7 +20,7 @@ Gaps = dict[Breakdown, float]  # the share of the time for which the others wait
 
 def late_on_cpu(job: JobSteps) -> Gaps:
     """The ranks that do more work of their own than the others, and delay them by it."""
-    gaps = _above_peers(job, Breakdown.own, "samples")
+    gaps = _above_peers(job, Breakdown.own, "samples") or _with_work_of_their_own(job)
     if job.before and gaps:  # a rank that was always a little heavier is not why the job slowed
         usual = median_low([job.gain(each, Breakdown.own) for each in job.now])
         return {
@@ -67,13 +68,32 @@ def _outside_collectives(rank: Breakdown) -> float:
     return 1 - rank.share("inside", "looks")
 
 
-def _above_peers(job: JobSteps, share: Callable[[Breakdown], float], count: str) -> Gaps:
+def _with_work_of_their_own(job: JobSteps) -> Gaps:
+    """The ranks that are late by less or less surely, but plainly so in one place of the code."""
+    found, gaps = {}, _above_peers(job, Breakdown.own, "samples", leniency=0.5)
+    peers = places([each for each in job.now if each not in gaps]) if gaps else {}
+    for each in sorted(gaps, key=gaps.__getitem__, reverse=True)[:_MOST_LOOKED_AT]:
+        if spot := hotspot(places([each]), peers, max(gaps[each], _least(job)) * job.step):
+            own, usual = spot.seconds / job.step, spot.otherwise / job.step
+            error = _error((own + usual) / 2, each.total("samples"))
+            if own - usual >= max(_least(job), (_SIGMAS + 1) * error):
+                found[each] = own - usual
+    return found
+
+
+def _least(job: JobSteps) -> float:
+    return job.extra / job.step / 2 if job.before else _LATE
+
+
+def _above_peers(
+    job: JobSteps, share: Callable[[Breakdown], float], count: str, leniency: float = 1.0
+) -> Gaps:
     """The ranks whose share exceeds that of most ranks, by enough and beyond chance."""
     if len(job.now) < 2:
         return {}
-    least = job.extra / job.step / 2 if job.before else _LATE
+    least = leniency * _least(job)
     shares = {each: share(each) for each in job.now}
-    usual, sigmas = median_low(shares.values()), _sigmas(job)
+    usual, sigmas = median_low(shares.values()), leniency * _sigmas(job)
     # Where ranks take turns to be late, one has had more turns than the others.
     uneven = median_low([each.unevenness() for each in job.now])
     turns = 2 * uneven / math.sqrt(job.now[0].total("stretches") or 1)

@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 
 from firstfault.model.report import Frame
 
+INNERMOST = 99  # as a depth: the time is in the line itself, and in no Python that it calls
+
 
 @dataclass(slots=True)
 class Steps:
@@ -38,7 +40,7 @@ class Steps:
     busy: float = 0.0  # the sum of the shares of time in which a kernel ran
     traffic: float = 0.0  # and of those in which GPU memory was accessed
     traffic_squares: float = 0.0
-    # A frame's number, its depth, and the time within it that is no wait.
+    # A frame's number, its depth among the user's or `INNERMOST`, and its time but for waits.
     places: Sequence[tuple[int, int, float]] = ()
     # The number of the user's innermost frame, "waits" or an activity, and the time.
     lines: Sequence[tuple[int, str, float]] = ()

@@ -12,7 +12,7 @@ from typing import Any, Optional, Tuple
 from . import collectives, stacks, steps, threads
 
 _Frames = Tuple[Tuple[str, int, str], ...]
-# What the thread does and what for, the user's own frames, and a library's innermost one.
+# What the thread does and what for, the user's own frames, and the innermost of all.
 Place = Tuple[str, Optional[str], _Frames, _Frames]
 
 _SAMPLES_A_STEP = 4
@@ -120,8 +120,12 @@ def place_of(sample: threads.Sample) -> Place:
         activity = "loader"
     if sample.sync and not (sample.sync == "wait" or collectives.uses_cuda()):
         is_waiting = False  # `.item()` waits for nothing on a CPU
-    leaf = [] if own[-1:] == stack[-1:] else stack[-1:]
-    return "waits" if is_waiting else "own", activity, tuple(own[-_MOST_USER_FRAMES:]), tuple(leaf)
+    return (
+        "waits" if is_waiting else "own",
+        activity,
+        tuple(own[-_MOST_USER_FRAMES:]),
+        tuple(stack[-1:]),
+    )
 
 
 @lru_cache(maxsize=4096)

@@ -19,8 +19,9 @@ _LONG = 1.5  # times the usual step: one with an evaluation, a checkpoint or a h
 _USUAL_OF = 15  # steps, whose median is the usual one
 _SHORTEST_WINDOW, _LONGEST_WINDOW, _WINDOWS_SO_FAR = 0.5, 10.0, 60
 _MOST_WINDOWS = 96
-_MOST_PLACES, _PLACES_SHOWN, _LINES_SHOWN, _LEAST_SHARE = 64, 24, 6, 0.01
+_MOST_PLACES, _PLACES_SHOWN, _LINES_SHOWN, _LEAST_SHARE = 64, 28, 6, 0.01
 _RECENT = 600.0
+_INNERMOST = 99  # as a depth: the time is in the line itself, and in no Python that it calls
 
 
 class StepSums:
@@ -56,7 +57,7 @@ class StepSums:
         if activity:
             numbers[activity] += weight
         if state != "waits":
-            for depth, frame in enumerate((*own, *leaf)):
+            for depth, frame in (*enumerate(own), *((_INNERMOST, each) for each in leaf)):
                 self.places[frame, depth] += weight
         if own and (activity or state == "waits"):
             self.lines[own[-1], activity or state] += weight
@@ -206,10 +207,12 @@ class RhythmMeter:
             after = self._since(self._slowdown.start)
             if slowdown.has_passed(self._before, after, self._slowdown.measure):
                 self._slowdown, self._before, self._floor = None, None, windows[-1].start
-        steady = slowdown.after_warm_up([each for each in windows if each.start >= self._floor])
+        known = [each for each in windows if each.start >= self._floor]
+        steady = slowdown.after_warm_up(known)
         if self._slowdown is None or self._slowdown.measure != "usual":
             found = slowdown.find(steady)
-            if found and (self._slowdown is None or found.measure == "usual"):
+            is_new = found and (self._slowdown is None or found.measure == "usual")
+            if found and is_new and not slowdown.is_return(known, found):
                 before = [each for each in steady if each.start < found.start]
                 self._slowdown, self._before = found, joined(before)
         recent = self._since(self._slowdown.start) if self._slowdown else steady or windows

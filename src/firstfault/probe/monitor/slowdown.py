@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from itertools import accumulate
+from statistics import median
 from typing import TYPE_CHECKING, NamedTuple, Sequence
 
 if TYPE_CHECKING:
@@ -139,6 +140,13 @@ def find(windows: Sequence[Window]) -> Slowdown | None:
         if _is_lasting(before, after, measure) and is_slower(before, after):
             return Slowdown(after[0].start, after[0].count, measure)
     return None
+
+
+def is_return(windows: Sequence[Window], found: Slowdown) -> bool:
+    """Whether the job has only gone back to the pace that it had in most of these windows."""
+    earlier = [each for each in windows if each.start < found.start]
+    usual = median(_step([each], "usual") for each in earlier)
+    return _step(windows[len(earlier) :], found.measure) < _SLOWER * usual
 
 
 def _is_mostly_long(window: Window) -> bool:
