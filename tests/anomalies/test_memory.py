@@ -20,6 +20,7 @@ LEAKS = {
     "one rank": (lambda rank, step: (GB + rank * step * MB, 0, 0), None, (1,), 0),
     "all ranks": (lambda rank, step: (GB + step * MB, 0, 0), None, (0, 1), 0),
     "from a later step": (lambda rank, step: (GB + rank * max(step - 150, 0) * MB, 0, 0), None, (1,), 150),
+    "quicker at first": (lambda rank, step: (GB + rank * (max(step - 60, 0) + min(max(step - 60, 0), 60)) * MB, 0, 0), None, (1,), 60),
     "under a saw": (lambda rank, step: (GB + (step + step % 10 * 3) * MB, 0, 0), None, (0, 1), 0),
     "workers": (lambda rank, step: (GB, GB + (rank == 0) * step * MB, 0), "workers", (0,), 0),
     "the GPU": (lambda rank, step: (GB, 0, GB + rank * step * 10 * MB), "gpu", (1,), 0),

@@ -102,13 +102,18 @@ def steady_growth(points: Sequence[Point], holder: int) -> dict[str, Any] | None
         if rise >= _LEAST_GROWTH and (rate := _steady_rate(stepping[start:], lows[start:])):
             if _has_slowed(stepping[: start + 1], lows, seconds / 4, rate):
                 return None
-            # The rise began where a line of that slope meets the first amount.
-            begun = stepping[-1].time - (lows[-1] - lows[start]) / rate
-            first = min(stepping[start:], key=lambda each: abs(each.time - begun))
+            first = _onset(stepping[start:], lows[start:])
             seconds = round(stepping[-1].time - first.time, 1)
             found = {"holder": HOLDERS[holder], "time": first.time, "steps": first.steps}
             return {**found, "start": first.lows[holder], "rate": round(rate), "seconds": seconds}
     return None
+
+
+def _onset(points: Sequence[Point], lows: Sequence[int]) -> Point:
+    """Where a rise leaves the flat: the point from which it always keeps half its mean pace."""
+    rate = (lows[-1] - lows[0]) / (points[-1].time - points[0].time)
+    floors = [min(lows[at:]) - rate / 2 * each.time for at, each in enumerate(points)]
+    return points[floors.index(min(floors))]
 
 
 def _has_slowed(earlier: Sequence[Point], lows: Sequence[int], span: float, rate: float) -> bool:
