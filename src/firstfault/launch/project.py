@@ -22,6 +22,8 @@ from firstfault.launch.text import Word
 MOST_ENTRIES = 30_000
 # Other people's code, and copies that tools keep of the user's own.
 SKIPPED_FOLDERS = ("node_modules", "site-packages", "__pycache__", "wandb", "mlruns")
+_PLAIN_PATH = re.compile(r"[\w./+-]*\w")  # no address, pattern or list
+_COMMON_STEMS = ("train", "main", "run", "finetune", "eval", "config", "args", "params", "env")
 _ONLY_LOOK = ("echo", "printf", "cat", "ls")
 _BRINGS_FILES = re.compile(
     r"\b(?:git (?:-C \S+ )?(?:clone|checkout|switch|pull|submodule)|wget|curl|tar|unzip|rsync|scp"
@@ -90,7 +92,9 @@ class Surroundings(NamedTuple):
     def absence(self, name: str) -> Absence | None:
         """Why the file `name` seems absent, or None if it is here or may be there when needed."""
         project, path = self.project, Path(name)
-        if not project or not path.name or path.name in self.tested or self._may_be_made(path):
+        if not project or not _PLAIN_PATH.fullmatch(name):
+            return None
+        if path.name in self.tested or self._may_be_made(path):
             return None
         if any(os.path.lexists(folder / path) for folder in self.folders):
             return None
@@ -99,11 +103,13 @@ class Surroundings(NamedTuple):
             return None
         place = next((each for each in places if names_in(each.parent)), places[0])
         siblings = names_in(place.parent)
+        namesakes = project.named(path.name)
+        if not siblings and not _may_have_moved(place, namesakes):
+            return None
         # `site.yaml.example` is to be copied, and `small.py` may write `small.yaml`.
         if any(each.startswith(path.name) or each == f"{path.stem}.py" for each in siblings):
             return None
         is_known = self.is_folder_known or path.is_absolute()
-        namesakes = project.named(path.name)
         elsewhere = [] if is_known else [each for each in namesakes if _may_be(path, each, project)]
         is_below = Project(self.folders[0]).holds
         if elsewhere and (len(namesakes) > 1 or len(path.parts) > 1 or not is_below(elsewhere[0])):
@@ -129,6 +135,15 @@ class Surroundings(NamedTuple):
             if words[0].text not in _ONLY_LOOK
         )
         return any(path.name in text or _BRINGS_FILES.search(text) for text in commands)
+
+
+def _may_have_moved(place: Path, namesakes: Sequence[Path]) -> bool:
+    """Whether a file whose folder is missing too has moved, and is no clone's or earlier run's."""
+    nearest = next((each for each in place.parents if os.path.lexists(each)), place)
+    if len(namesakes) != 1 or not names_in(nearest):  # an empty folder is a submodule of git
+        return False
+    is_near = nearest == place.parent.parent and place.suffix == ".py"
+    return is_near or place.stem not in _COMMON_STEMS
 
 
 def _may_be(path: Path, found: Path, project: Project) -> bool:

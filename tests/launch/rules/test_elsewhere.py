@@ -42,6 +42,13 @@ HEALTHY = {
     "a config that git ignores": {"run.sh": WITH_CONFIG, ".gitignore": "base.*", **CONFIGS},
     "a config to be copied": {"run.sh": WITH_CONFIG, "configs/base.yaml.example": "", **CONFIGS},
     "a config that is written": {"run.sh": f"{LAUNCH} --save_config configs/a.yaml", **CONFIGS},
+    "a config after a key": {"run.sh": f"{LAUNCH} config=configs/large.yaml", **CONFIGS},
+    "a config at an address": {"run.sh": f"{LAUNCH} --config s3://b/large.yaml", **CONFIGS},
+    "an earlier run's config": {**script("", "--config runs/config.yaml"), "a/config.yaml": ""},
+    "a script of a clone": {
+        "run.sh": "cd $(dirname $0); torchrun lib/x/train.py",
+        "a/train.py": "",
+    },
     "data on the cluster": script("open('data/train.txt')"),
     "a file that it writes first": {**script("open('a.yaml', 'w')\nopen('a.yaml')"), "b.yaml": ""},
     "an optional import": script("try:\n from a import b\nexcept ImportError:\n pass", a=""),

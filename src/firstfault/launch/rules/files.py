@@ -16,7 +16,7 @@ from firstfault.launch.rules.problem import LintProblem, Problems, error
 from firstfault.launch.text import Span, Word
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".json", ".gin", ".py")
-_CONFIG_FLAG = re.compile(r"--(?![\w-]*(?:out|save|dump))[\w-]*(?:config|cfg|recipe|deepspeed)")
+_CONFIG_FLAG = re.compile(r"config|--(?!.*(?:out|save|dump)).*(?:config|cfg|recipe|deepspeed).*")
 _READERS = word_set("open io.open omegaconf.OmegaConf.load toml.load")
 _MAY_WRITE = re.compile("open|write|save|dump|to_|copy|move|download|retrieve|touch")
 
@@ -61,9 +61,10 @@ def _named_configs(job: JobSpec) -> Iterator[tuple[Word, bool]]:
             yield word, True
     words = job.launch.script_words
     for at, word in enumerate(words[1:]):
-        flag, value = word.partition("=") if word.text.startswith("--") else (words[at], word)
-        is_config = _CONFIG_FLAG.match(flag.text) or (at == 0 and word.text.endswith("ml"))
-        if value and is_config and value.text.endswith(_CONFIG_SUFFIXES) and " " not in value.text:
+        flag, value = word.partition("=") if "=" in word.text else (words[at], word)
+        is_first = at == 0 and value is word and word.text.endswith("ml")
+        is_config = is_first or _CONFIG_FLAG.fullmatch(flag.text)
+        if value and is_config and value.text.endswith(_CONFIG_SUFFIXES):
             yield value, flag.text.startswith("--deepspeed")
 
 
