@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import sys
+import time
 
 import pytest
 import yaml
@@ -73,7 +74,10 @@ def test_a_job_is_requeued_without_the_bad_host_and_those_excluded_before(slurm,
 
     wait_for(lambda: log.exists() and "srun: error" in log.read_text(), "the failure")
     wait_for(has_excluded_or_ended, "the requeue")
-    slurm.run(f"scontrol update JobId={job} StartTime=now")  # in place of Slurm's two minutes
+    # We cut Slurm's two minutes short, but a node refuses the job in the second of its requeue.
+    requeued = time.time()
+    wait_for(lambda: time.time() > requeued + 2, "a later second")
+    slurm.run(f"scontrol update JobId={job} StartTime=now")
     ended, output = slurm.wait(job), log.read_text()
     assert (ended, output.count("[gpu-ecc-error]")) == ("COMPLETED", 1), output
     assert sorted(re.findall(r"trained on (node\d+)", output)) == ["node01", "node04"], output
