@@ -8,6 +8,8 @@ from typing import Callable
 _SHARE = 0.015
 _ADVANCE = 3.0  # seconds that may be spent once beyond that, so that a short job is seen in full
 _SAVINGS = 0.05  # seconds at most. To spend more at a time would show as a slowdown
+_CALLING = 1.4  # a hook's whole cost, as a multiple of the time that is spent inside it
+_LONGEST_LAUNCH = 1e-4  # any longer is a wait for room in the GPU's queue, which costs nothing
 _GPU_BYTES_A_SECOND = 1e12
 NO_MODULES, EVERYTHING = -1, 1000
 
@@ -22,6 +24,10 @@ class TimeBudget:
         self.depth = EVERYTHING
         self.spent = 0.0  # seconds, since the last `settle`
         self._advance, self._saved, self._settled = advance, _SAVINGS, clock()
+
+    def charge(self, seconds: float, launches: int) -> None:
+        """Count a hook that ran for so long, and launched so many kernels."""
+        self.spent += _CALLING * (min(seconds, launches * _LONGEST_LAUNCH) if launches else seconds)
 
     def settle(self, gpu_bytes: int, deepest: int) -> None:
         """After a pass, look less deep if the savings are gone, and deeper if they are whole."""

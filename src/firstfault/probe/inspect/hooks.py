@@ -8,11 +8,11 @@ import weakref
 from _thread import get_ident
 from functools import wraps
 from itertools import islice
-from types import FrameType, TracebackType
 from typing import Any, Callable
 
 from ..steps import StepCounter
 from .budget import EVERYTHING, NO_MODULES, TimeBudget
+from .guards import has_compiled, hide_from_compiler, is_from_signal_handler
 from .operations import OperationFinder
 from .origin import BACKWARD, FORWARD, LOSS, FirstValue, OriginFinder, Place
 from .passes import ModuleIndex, Pass
@@ -22,8 +22,6 @@ from .replicas import Replica
 
 _MOST_CHECKS = 20_000  # in a pass that never comes to a backward pass
 _MOST_MODELS = 8
-_CALLING = 1.4  # what a hook costs, with torch's calling it, to the time that is spent in it
-_LONGEST_LAUNCH = 1e-4  # any longer is a wait for room in the GPU's queue, which costs nothing
 _LAST_WAIT = 0.1
 
 
@@ -62,7 +60,7 @@ class Inspector:
             start_backward(outputs)
             return gradients
 
-        _hide_from_compiler(torch, watched, start_backward)
+        hide_from_compiler(torch, watched, start_backward)
         optimizers = sys.modules["torch.optim.optimizer"]
         modules = torch.nn.modules.module
         self._hooks = [
@@ -111,17 +109,15 @@ class Inspector:
         def hook(*arguments: Any) -> None:
             if not hasattr(torch, owner) or getattr(torch, owner).is_compiling() or not self._is_on:
                 return
-            compiler, start = set_compiler(None), clock()
+            compiler, start, before = set_compiler(None), clock(), self._reader.launches
             try:
                 function(*arguments)
             except Exception as error:
-                if _is_from_signal_handler(error.__traceback__):
+                if is_from_signal_handler(error.__traceback__):
                     raise
                 self._turn_off(error)
             finally:
-                spent = clock() - start
-                is_launch = self._reader.gpu_bytes and spent > _LONGEST_LAUNCH
-                self._budget.spent += _CALLING * (_LONGEST_LAUNCH if is_launch else spent)
+                self._budget.charge(clock() - start, self._reader.launches - before)
                 set_compiler(compiler)
 
         return hook
@@ -221,7 +217,7 @@ class Inspector:
         self._narrowed = origin, None
         site = origin.check.site
         is_between_checks = site.stage in (FORWARD, LOSS, BACKWARD) and site.where != "anywhere"
-        if is_between_checks and not _has_compiled():
+        if is_between_checks and not has_compiled():
             self._pass.operations = OperationFinder(self._torch, site)
 
     def _stop_narrowing(self) -> None:
@@ -292,7 +288,7 @@ class Inspector:
         self._reader.gpu_bytes = 0
         if budget.depth < self._modules.deepest:
             self._limits["budget"] = ""
-        if budget.depth == NO_MODULES or not (_has_compiled() or "compiled" in self._limits):
+        if budget.depth == NO_MODULES or not (has_compiled() or "compiled" in self._limits):
             self._hook_modules(budget.depth != NO_MODULES)
 
     def finish(self) -> None:
@@ -307,32 +303,3 @@ class Inspector:
             deadline = time.monotonic() + _LAST_WAIT
             while self._reader.is_waiting and time.monotonic() < deadline:
                 self._reader.poll()
-
-
-def _has_compiled() -> bool:
-    """Whether torch.compile has made code, which it would make anew if hooks came and went."""
-    utilities = sys.modules.get("torch._dynamo.utils")
-    return bool(getattr(utilities, "counters", {}).get("stats"))
-
-
-def _hide_from_compiler(torch: Any, *functions: Any) -> None:
-    """Keep torch.compile from compiling these functions' own frames, where it runs eager code."""
-    frames = torch._C._dynamo.eval_frame
-    for code in (each.__code__ for each in functions):
-        if hasattr(frames, "skip_code"):  # before 2.7
-            frames.skip_code(code)
-        else:
-            actions = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-            frames.set_code_exec_strategy(code, frames._FrameExecStrategy(*actions))
-
-
-def _is_from_signal_handler(link: TracebackType | None) -> bool:
-    """Whether the job's own handler raised it. Python calls one with the frame that it stopped."""
-    while link is not None:
-        frame = link.tb_frame
-        values = (each if type(each) is tuple else (each,) for each in frame.f_locals.values())
-        frames = (item for each in values for item in each if type(item) is FrameType)
-        if any(each is frame.f_back for each in frames) and frame.f_code is not users_line.__code__:
-            return True
-        link = link.tb_next
-    return False

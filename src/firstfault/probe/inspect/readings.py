@@ -24,6 +24,7 @@ class Reader:
             **{each: each for each in (torch.bfloat16, torch.float32, torch.float64)},
         }
         self._pending: deque[tuple[list[Any], Callable[[], None]]] = deque()
+        self.launches = 0  # on a GPU
         self.gpu_bytes = 0  # that readings have covered
 
     def plain(self, value: Any) -> Any:
@@ -55,6 +56,7 @@ class Reader:
         """A reading of a plain tensor's sum, which is finite only if all its elements are."""
         tensor = tensor.detach()
         if tensor.is_cuda:
+            self.launches += 1
             self.gpu_bytes += tensor.numel() * tensor.element_size()
             return tensor.sum(dtype=self._wide_type(tensor))
         return tensor.sum(dtype=self._sum_types[tensor.dtype]).item()
@@ -64,6 +66,7 @@ class Reader:
         tensor = tensor.detach()
         wide = self._wide_type(tensor)
         both = tensor.sum(dtype=wide), self._torch.linalg.vector_norm(tensor, dtype=wide)
+        self.launches += 2 * tensor.is_cuda
         return [each if tensor.is_cuda else each.item() for each in both]
 
     def _wide_type(self, tensor: Any) -> Any:
@@ -83,6 +86,7 @@ class Reader:
             # Torch gives a copy that must not block pinned memory.
             copy = torch.stack([readings[at] for at in own]).to("cpu", non_blocking=True)
             copies.append((own, copy))
+            self.launches += 2
             events.append(torch.cuda.current_stream(device).record_event())
 
         def finish() -> None:

@@ -139,7 +139,8 @@ def _non_finite_loss(ranks: Sequence[_Rank], silent: set[str]) -> ObservedAnomal
     firsts = [(rank, origin) for rank, origin in origins if _time_of(origin) == earliest]
     origin = firsts[0][1]
     running = (each for each in ranks if each.state.active and each.state.node not in silent)
-    if any(0 < each.found.passes <= origin.number for each in running if not each.found.limits):
+    counting = (each for each in running if {"error", "captured"}.isdisjoint(each.found.limits))
+    if any(0 < each.found.passes <= origin.number for each in counting):
         return None  # an earlier origin may still be on its way
     is_unplaced = origin.stage == "update" and len(firsts) == len(ranks) > 1
     named = [] if is_unplaced else [rank for rank, _ in firsts]
