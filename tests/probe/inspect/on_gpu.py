@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-BAD_STEP = 10
+BAD_STEP = 16
 device = gpu.device()
 dist.init_process_group("nccl", device_id=device)
 model = nn.parallel.DistributedDataParallel(
@@ -21,7 +21,7 @@ def step(module, x):
     optimizer.step()
 
 
-for _ in range(3):  # DDP itself waits while it rebuilds its buckets
+for _ in range(13):  # DDP itself waits in its first steps, to time them
     step(model, good)
 
 # A stream runs in order, so any wait for a later result would outlast this kernel.
@@ -38,7 +38,7 @@ with torch.cuda.graph(graph):
     layer(good)
 graph.replay()
 
-for number in range(5, BAD_STEP + 4):
+for number in range(15, BAD_STEP + 3):
     step(model, good * (torch.nan if (number, dist.get_rank()) == (BAD_STEP, 1) else 1))
 torch.cuda.synchronize()
 dist.destroy_process_group()

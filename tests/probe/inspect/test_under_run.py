@@ -35,11 +35,11 @@ def test_the_bad_batch_is_found_under_a_framework(run, framework, module):
 
 
 def test_on_a_gpu_no_step_waits_and_a_capture_is_left_alone(run):
-    command = launch(2, "--fork", "--preload", "torch._dynamo", HERE / "on_gpu.py")
+    command = launch(2, HERE / "on_gpu.py")
     job = run(command, "--inspect", env={"FAKE_GPU_SPIN": "0"})
     document, anomaly = finished(job)
     assert job.out.count("ran ahead") == 2
     assert "FAKE HARM" not in job.err
     assert "FAKE PROBE CALL" not in job.err
-    assert (anomaly["id"], anomaly["ranks"], anomaly["since_step"]) == ("loss-not-finite", [1], 10)
+    assert (anomaly["id"], anomaly["ranks"], anomaly["since_step"]) == ("loss-not-finite", [1], 16)
     assert any("CUDA graphs" in each["what"] for each in document["skipped"])

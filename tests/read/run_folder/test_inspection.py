@@ -63,6 +63,14 @@ def test_no_rank_is_blamed_while_another_nodes_file_is_behind(tmp_path):
     assert not explain(tmp_path, [ruined("update", 20), behind]).anomalies
 
 
+def test_no_rank_is_blamed_for_its_update_if_another_ended_before_it_reported(tmp_path):
+    ended = folders.ended(5.0, -9)
+    found = [ruined("update", 20), {"limits": {}, "passes": 15}]
+    ranks = [{**folders.rank(n, ending=ended), "inspection": e} for n, e in enumerate(found)]
+    (anomaly,) = firstfault.explain(folders.write_folder(tmp_path, [ranks], status=1)).anomalies
+    assert (anomaly.ranks, anomaly.confidence) == ((), "likely")
+
+
 def test_another_ranks_overflow_is_not_the_origin(tmp_path):
     overflow = ruined("backward", 3, bad_losses=0, bad_weights=False)
     lasting = ruined("forward", 4, bad_losses=36, bad_weights=False)

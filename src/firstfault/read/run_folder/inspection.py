@@ -138,11 +138,12 @@ def _non_finite_loss(ranks: Sequence[_Rank], silent: set[str]) -> ObservedAnomal
         return None
     firsts = [(rank, origin) for rank, origin in origins if _time_of(origin) == earliest]
     origin = firsts[0][1]
-    running = (each for each in ranks if each.state.active and each.state.node not in silent)
-    counting = (each for each in running if {"error", "captured"}.isdisjoint(each.found.limits))
-    if any(0 < each.found.passes <= origin.number for each in counting):
+    counting = (each for each in ranks if {"error", "captured"}.isdisjoint(each.found.limits))
+    behind = [each.state for each in counting if 0 < each.found.passes <= origin.number]
+    if any(each.active and each.node not in silent for each in behind):
         return None  # an earlier origin may still be on its way
-    is_unplaced = origin.stage == "update" and len(firsts) == len(ranks) > 1
+    # Ruined weights are all that the other ranks see of a gradient that an all-reduce spreads.
+    is_unplaced = origin.stage == "update" and bool(behind or len(firsts) == len(ranks) > 1)
     named = [] if is_unplaced else [rank for rank, _ in firsts]
     lasts = any(each.found.bad_losses for each in ranks)
     effect = "The loss has not been finite since." if lasts else "The job ended soon after."
