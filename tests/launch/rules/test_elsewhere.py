@@ -118,6 +118,10 @@ def test_nothing_is_found(name):
     assert found(HEALTHY[name]) == []
 
 
+def test_an_absent_name_is_reported_once_however_often_it_is_called():
+    assert found(script("from a import b\nb()", a="")) == [("import-failed", "error")]
+
+
 def test_a_module_that_was_read_excuses_nothing():
     files = script(ON_FIRST_GPU, boot="def up(): pass")
     assert found(files) == [("duplicate-gpu", "error")]

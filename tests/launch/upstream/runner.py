@@ -13,6 +13,7 @@ import socket
 import sys
 import traceback
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -40,6 +41,7 @@ def run_worker(script, *arguments):
     """A forked worker lingers after its script, so it hangs up as a process that ends would."""
     inherited = set(psutil.Process().net_connections("tcp"))
     sys.argv = [script, *arguments]
+    sys.path.insert(0, str(Path(script).absolute().parent))  # as `python SCRIPT` does
     runpy.run_path(script, run_name="__main__")
     for connection in set(psutil.Process().net_connections("tcp")) - inherited:
         if connection.raddr and connection.fd not in {each.fd for each in inherited}:

@@ -76,7 +76,7 @@ def _absent_functions(job: JobSpec, modules: LocalModules) -> Iterator[Unresolve
     """Each `module.function()` that surely runs, of a module that defines no such name."""
     for call in job.calls:
         module, _, name = call.name.rpartition(".")
-        is_plain = call.is_imported and call.surely_runs and "." not in module
+        is_plain = call.receiver and call.is_imported and call.surely_runs and "." not in module
         source = modules.source_of(module) if is_plain else None
         bound = (
             names_bound_in(source) if source and not source.name.endswith("__init__.py") else None
