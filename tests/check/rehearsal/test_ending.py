@@ -1,9 +1,7 @@
 """A rehearsal ends in time, contacts nobody, and leaves nothing running."""
 
-import shutil
 import signal
 import socket
-import subprocess
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +10,7 @@ import pytest
 
 from tests.check.rehearsal.scripts import JOIN
 from tests.cluster.commands import wait_for
+from tests.probe.test_in_the_job import find_python
 
 LEAVES_A_DAEMON = """
 import os, signal, subprocess, time
@@ -176,13 +175,7 @@ def test_the_users_own_modules_and_sitecustomize_still_win(project):
 
 @pytest.mark.slow
 def test_the_guard_runs_in_python_3_8_without_firstfault(project):
-    found = [*Path.home().glob(".pyenv/versions/3.8.*/bin/python"), shutil.which("python3.8")]
-    works = (
-        p for p in found if p and not subprocess.run([p, "-V"], capture_output=True).returncode
-    )
-    python = next(works, None)
-    if python is None:
-        pytest.skip("needs Python 3.8")
+    python = find_python("3.8")
     launch = f"env MASTER_ADDR=localhost MASTER_PORT=29511 {python} train.py"
     assert project.rehearse(launch, JOIN).passed
     project.rehearse(launch, "import firstfault").only_error("module-not-found")
