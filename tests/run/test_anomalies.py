@@ -51,7 +51,9 @@ def test_starved_ranks_are_not_blamed(run):
     job = run(forked(2, ANOMALOUS, "loader"))
     found = once_printed(job, "job-slowed-down")
     assert (found["ranks"], found["title"]) == ([], "The ranks wait for their DataLoaders")
-    assert [each["id"] for each in stopped(job)["anomalies"]] == ["job-slowed-down"]
+    job.await_text("step 5070 ")
+    (found,) = stopped(job)["anomalies"]
+    assert (found["id"], function_of(found)) == ("job-slowed-down", "__iter__")
 
 
 def test_a_loss_that_stays_nan_is_printed_while_the_job_runs(run):

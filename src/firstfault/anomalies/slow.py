@@ -174,7 +174,11 @@ def _anomaly(job: JobSteps, reason: _Reason, trends: Trends) -> ObservedAnomaly:
         since = step_at(change.time, change.steps, job.rhythm, trends.printed, factor)
     amount = f"{factor - 1:.0%} slower" if factor < 2 else f"{factor:.1f} times slower"
     than = "than it could be" if change is None else "than it was"
-    location = reason.spot and reason.spot.location
+    location, facts = reason.spot and reason.spot.location, _facts(job, reason)
+    lines = (each.trend.rhythm and each.trend.rhythm.loader_line for each in reason.ranks)
+    if reason.variant == "loader" and (line := next(filter(None, lines), None)):
+        location = line
+        facts.append(f"a loader worker was never idle, and stood mostly in {_name(line)}")
     values = {
         "amount": f"{amount} {than if since is None else f'since step {since}'}",
         "place": location and _name(location),
@@ -189,7 +193,7 @@ def _anomaly(job: JobSteps, reason: _Reason, trends: Trends) -> ObservedAnomaly:
         tuple(each.rank for each in late),
         tuple(each.host for each in late),
         location,
-        tuple(Evidence(shown.file, None, text, rank) for text in _facts(job, reason)),
+        tuple(Evidence(shown.file, None, text, rank) for text in facts),
         since,
     )
 

@@ -75,6 +75,7 @@ class Rhythm:
     best: float
     recent: Period  # since the change, or else since the warm-up
     change: ChangePoint | None = None
+    loader_line: Frame | None = None  # at which a loader worker that was never idle mostly stood
     cuda: bool = False
     timed: bool = False  # `Steps.inside` tells where the GPU is, and not only what is queued
 

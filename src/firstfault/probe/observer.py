@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import time
+from collections import deque
 from contextlib import suppress
 from types import FrameType
 from typing import Any
@@ -24,6 +25,7 @@ _DUMP_AHEAD = 1.5  # so that the entries are there when the wait becomes a stall
 _LARGEST_JOB_DUMPED = 2048  # ranks. Each adds about 10 kB to the folder
 _LONGEST_GAP = 2.0  # a longer gap means that the whole process was suspended
 _LONGEST_BATCH = 10.0
+_LEAST_WORKER_SAMPLES, _MOST_WORKER_SAMPLES = 3, 30
 
 
 class Observer:
@@ -240,11 +242,12 @@ def _started_as_launcher() -> bool:
 
 
 class LoaderWorker:
-    """The observer's part in a DataLoader worker, which reports only a batch that takes long."""
+    """The observer's part in a DataLoader worker, which reports only if stuck or never idle."""
 
     def __init__(self, stall: float) -> None:
         self._limit = min(stall / 3, _LONGEST_BATCH)
         self._since = 0.0
+        self._lines: deque[object] = deque(maxlen=_MOST_WORKER_SAMPLES)  # since it was last idle
 
     def describe(self, frame: FrameType | None, stack: stacks.Stack, now: float) -> dict[str, Any]:
         """The worker's fields of the state. The stack is empty unless it is stuck."""
@@ -256,8 +259,15 @@ class LoaderWorker:
         if task is not None:
             task.f_trace_lines = False
         is_stuck = now - self._since >= self._limit
-        stack = stacks.in_loader_worker(stack) if is_stuck else []
-        return {"stack": stack, **({"role": "worker"} if is_stuck else {})}
+        stack = stacks.in_loader_worker(stack)
+        found: dict[str, Any] = {"stack": stack if is_stuck else []}
+        if task is None:
+            self._lines.clear()
+        elif own := [each for each in stack if stacks.has_user_code([each])]:
+            self._lines.append(own[-1])
+        if len(self._lines) >= _LEAST_WORKER_SAMPLES:
+            found["busy_at"] = max(self._lines, key=self._lines.count)
+        return {**found, "role": "worker"} if is_stuck or "busy_at" in found else found
 
 
 def _task_frame(frame: FrameType | None) -> FrameType | None:

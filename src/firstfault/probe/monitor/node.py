@@ -85,7 +85,7 @@ class MonitoredNode:
             self.rdma.start_once()
 
     def match_loader_workers(self) -> None:
-        """Give each rank the stack of its DataLoader worker that has been stuck the longest."""
+        """Give each rank the stack of its longest stuck loader worker, and a busy one's line."""
         workers = [each for each in self._with_role("worker") if not each.ending]
         ranks = {each.pid: each for each in self.ranks()}
         # It stays until the rank moves, since a signal that ends the job may end the worker first.
@@ -96,6 +96,8 @@ class MonitoredNode:
             owner = next((ranks[pid] for pid in worker.ancestors if pid in ranks), None)
             if owner and worker.reported.get("stack"):
                 owner.loader = worker.reported["stack"]
+            if owner and worker.reported.get("busy_at"):
+                owner.loader_line = worker.reported["busy_at"]
 
     def count_oom_kills(self) -> None:
         """Record each rise of the OOM-kill counters of the processes' cgroups."""

@@ -148,6 +148,7 @@ class MonitoredProcess:
         self.gpu: GpuReadings | None = None
         self.shares_gpu = False
         self.loader: Stack = []  # that of the DataLoader worker which it waits for
+        self.loader_line: Frame | None = None  # at which a worker that was never idle mostly stood
         self.timers, self.work, self._load = Timers(), WorkMeter(pid, stall), ThreadLoad(pid)
         self.outside = OutsideView(pid, self.timers)
         self._progressed_at = time.time()
@@ -401,7 +402,7 @@ class MonitoredProcess:
         facts = {name: bool(self.reported.get(name)) for name in ("cuda", "timed")}
         capacity = self.gpu.capacity if self.gpu else 0
         return {
-            "rhythm": rhythm and {**rhythm, **facts},
+            "rhythm": rhythm and {**rhythm, **facts, "loader_line": self.loader_line},
             "memory": memory and {**memory, "gpu_capacity": capacity},
         }
 
