@@ -33,6 +33,16 @@ LOGS = ("slurm-4821.out", "train.log", "logs/slurm-4821.out", "evidence/pods.log
 FILES = {
     "train.py": "import torch\n",
     "fsdp.yaml": "distributed_type: FSDP\nnum_machines: 1\nnum_processes: 8\n",
+    "pytorchjob.yaml": """\
+apiVersion: kubeflow.org/v1
+kind: PyTorchJob
+spec:
+  pytorchReplicaSpecs:
+    Master:
+      template:
+        spec:
+          containers: [{name: pytorch, image: trainer, command: [torchrun, train.py]}]
+""",
     ".cache/torch/notes.log": "step 1\n",
 }
 

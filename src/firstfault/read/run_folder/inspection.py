@@ -238,7 +238,7 @@ def _divergence(copies: Sequence[_Copy]) -> ObservedAnomaly | None:
     return ObservedAnomaly(
         "replicas-diverged",
         "bypassed" if bypass else "from-the-start" if steps.apart[-1] == 0 else None,
-        {"parameter": parameter, "agreed": steps.agreed},
+        {"parameter": parameter, "agreed": steps.agreed, "when": f"since step {steps.apart[-1]}"},
         ranks=tuple(each.number for each in named),
         hosts=_hosts(named),
         location=bypass,
