@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -109,6 +110,32 @@ def test_a_file_that_is_nothing_like_an_input_is_replaced():
     assert Path("report.txt").read_text().startswith("first fault")
 
 
-def test_lint_says_where_a_launch_command_goes(capsys):
-    assert dispatch(["lint", "torchrun", "--nproc-per-node", "2", "train.py"]) == 2
-    assert "a launch command goes after --" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("line", "hint"),
+    [
+        ("lint torchrun --nproc-per-node 2 train.py", "a launch command goes after --"),
+        ("lint torchrun train.py", "a launch command goes after --"),
+        ("explain 4821", "use --job 4821"),
+        ("status 4821_3", "use --job 4821_3"),
+        ("explain --against train.py missing-shard.log", "name the failed job first"),
+        ("run --kill-after 10m -- true", "number of seconds"),
+        ("check --timeout 2m", "number of seconds"),
+        ("prune --older-than 14d", "number of days"),
+    ],
+)
+def test_a_usual_slip_gets_one_line_that_says_what_to_type(line, hint, capsys, monkeypatch):
+    with Path(os.devnull).open() as nothing:
+        monkeypatch.setattr(sys, "stdin", nothing)
+        assert dispatch(line.split()) == 2
+    (said,) = capsys.readouterr().err.splitlines()
+    assert hint in said
+
+
+@pytest.mark.parametrize(
+    ("program", "hint"),
+    [("train.py", "put python or torchrun before it"), ("python train.py", "without quotes")],
+)
+def test_run_says_how_to_start_what_is_no_program(program, hint):
+    words = [sys.executable, "-m", "firstfault", "run", program]
+    done = subprocess.run(words, capture_output=True, text=True, check=False)
+    assert done.returncode == 127 and hint in done.stderr

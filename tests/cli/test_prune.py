@@ -49,6 +49,11 @@ def files_in(folder="."):
     return sorted(str(path) for path in Path(folder).rglob("*") if not path.is_dir())
 
 
+def test_it_says_so_when_no_run_is_old_enough(prune):
+    make_run("firstfault-runs/new", days=3)
+    assert prune() == (0, "no run in firstfault-runs is older than 30 days (see --older-than)\n")
+
+
 def test_it_only_lists_until_it_is_asked_to_delete(prune):
     old, new = make_run("firstfault-runs/old"), make_run("firstfault-runs/new", days=3)
     before = files_in()

@@ -72,6 +72,16 @@ def triage(capsys):
     return run
 
 
+def test_a_job_with_an_anomaly_is_named_though_it_did_not_fail(triage, capsys):
+    job(1)
+    losses = (f"step {step} loss {2.5 if step < 20 else 'nan'}\n" for step in range(40))
+    Path("logs/slurm-2.out").write_text("".join(losses))
+    assert [each["anomalies"] for each in triage()["jobs"]] == [[], ["loss-not-finite"]]
+    for form in ("text", "markdown", "html"):
+        assert dispatch(["triage", "logs", "--format", form]) == 0
+        assert "loss-not-finite in 1 job: logs/slurm-2.out" in capsys.readouterr().out
+
+
 def test_causes_are_counted_and_only_the_origin_of_repeated_faults_is_excluded(triage):
     for number in (1, 2):
         job(number, ECC, ("gpu-1", "gpu-7"))

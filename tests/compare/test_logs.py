@@ -234,6 +234,15 @@ def test_the_option_takes_several_paths_and_both_streams_are_one_run(saved, tmp_
     assert json.loads(capsys.readouterr().out)["comparison"]["against"] == goods
 
 
+def test_the_bad_run_among_the_good_ones_hides_no_change(saved):
+    bad, good = saved(Run(2, "oom", settings={"max_seq_length": 4096}), GOOD)
+    comparison = firstfault.explain(bad, against=[f"./{bad}", good]).comparison
+    assert comparison.against == (good,)
+    assert [each.statement for each in comparison.changes] == ["max_seq_length is 4096 (was 2048)"]
+    assert comparison.notes == ("./bad.log is this run itself, and was not compared.",)
+    assert not firstfault.explain(bad, against=bad).comparison.against
+
+
 def test_a_missing_good_run_is_one_line_and_a_good_run_is_never_overwritten(saved, capsys):
     bad, good = saved(Run(2, "oom"), GOOD)
     assert dispatch(["explain", bad, "--against", "nowhere.log"]) == 2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -48,6 +49,14 @@ class JudgedRun:
     def went_well(self) -> bool:
         return self.diagnosis.outcome == "no-failure"
 
+    @cached_property
+    def sources(self) -> set[tuple[str, int]]:
+        """Each file or folder that was judged, with the number of the attempt in it."""
+        number = next((each.number for each in self.diagnosis.attempts if each.reported), 1)
+        state = self.found.run_state
+        names = state.folders if state else [log.name for log in self.found.logs]
+        return {(os.path.realpath(name), number) for name in names}
+
     def events(self) -> list[Event]:
         return [event for section in self.sections for event in section.events]
 
@@ -85,13 +94,17 @@ class Comparer:
         # A job's standard output and error, in two files, are one run.
         runs = grouped(paths, lambda path: re.sub(r"\.(?:out|err|log)$", "", path)).values()
         goods = {files[0]: self._good_run(files) for files in runs}
+        # A glob may take in the bad run too, and its changes would then pass for noise.
+        own = [name for name, run in goods.items() if run.sources & bad.sources]
+        goods = {name: run for name, run in goods.items() if name not in own}
         profiles = [self._profile(name, run) for name, run in goods.items()]
         comparison = compare(self._profile("", bad), profiles, self._failure(bad))
         harmless = [goods[name] for name in comparison.against if goods[name].went_well]
         revised, note = self._without_old_messages(bad, harmless)
         if revised is not bad:
             comparison = compare(self._profile("", revised), profiles, self._failure(revised))
-        notes = (*comparison.notes, *filter(None, [note]))
+        left_out = (f"{name} is this run itself, and was not compared." for name in own)
+        notes = (*left_out, *comparison.notes, *filter(None, [note]))
         return replace(revised.diagnosis, comparison=replace(comparison, notes=notes))
 
     def _good_run(self, files: list[str]) -> JudgedRun:

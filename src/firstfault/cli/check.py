@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import click
 
-from firstfault.cli.options import complete_launch, report_options
+from firstfault.cli.options import Amount, complete_launch, report_options
 from firstfault.cli.output import Destination, emit, warn
 from firstfault.model.errors import InputError
 from firstfault.model.report import Findings
@@ -49,7 +49,7 @@ def _show(stage: str) -> None:
 )
 @click.option(
     "--timeout",
-    type=float,
+    type=Amount("seconds"),
     default=DEFAULT_TIMEOUT,
     metavar="S",
     help="Seconds to wait for the other nodes, and for each stage (default: 60)."

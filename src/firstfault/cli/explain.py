@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -14,6 +15,7 @@ from firstfault.cli.options import (
     causes_option,
     exit_by_action_option,
     protect_inputs,
+    refuse_job_id,
     report_options,
 )
 from firstfault.cli.output import Destination, emit, progress_bar, warn
@@ -86,7 +88,7 @@ def command(
     from firstfault import api
 
     gc.disable()  # a large job makes many objects and no cycles; looking took a fifth of the time
-    if against[1:] and not (paths or job or live) and (sys.stdin is None or sys.stdin.isatty()):
+    if against[1:] and not (paths or job or live) and not _has_standard_input():
         raise InputError("name the failed job first: firstfault explain BAD --against GOOD")
     names, observations = _inputs([str(path) for path in paths], job, live)
     files, done = [*map(Path, names), *against], 0
@@ -137,6 +139,17 @@ def _inputs(paths: list[str], job: str | None, live: bool) -> tuple[list[str], O
 
         files, observations = locate(job)
         return [*files, *paths], observations
-    if not paths and (sys.stdin is None or sys.stdin.isatty()):
+    if not paths and not _has_standard_input():
         raise InputError("give a log file, a folder, or - for standard input (see --help)")
+    if len(paths) == 1:
+        refuse_job_id(Path(paths[0]))
     return paths or ["-"], None
+
+
+def _has_standard_input() -> bool:
+    """Whether it may hold a log. A terminal does not, nor the /dev/null of a batch job."""
+    if sys.stdin is None or sys.stdin.isatty():
+        return False
+    with suppress(OSError):
+        return not os.path.samestat(os.fstat(sys.stdin.fileno()), Path(os.devnull).stat())
+    return True

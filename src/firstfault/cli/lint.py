@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 import click
 
 from firstfault.cli.options import ANY_PATH, causes_option, complete_cause, report_options
 from firstfault.cli.output import Destination, emit
+from firstfault.model.errors import InputError
 
 
 class _PathsThenCommand(click.Command):
@@ -56,6 +58,13 @@ def command(
     """
     from firstfault import api
 
+    if paths[1:] and _is_program(first := paths[0]):
+        raise InputError(f"{first}: no such file; a launch command goes after --")
     findings = api.lint(paths, context.meta["command"], ignore=ignore, causes=causes)
     emit(findings, to)
     return int(findings.has_error)
+
+
+def _is_program(path: Path) -> bool:
+    """Whether this is a bare word such as `torchrun`, which names no file here."""
+    return str(path).isidentifier() and not os.path.lexists(path)

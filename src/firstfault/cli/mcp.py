@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shlex
+import sys
 from importlib.resources import files
 
 import click
@@ -28,5 +30,7 @@ def command(skill: bool) -> None:
     except ImportError as error:  # the SDK is missing, or is of its first version
         if (error.name or "").partition(".")[0] not in ("mcp", "anyio", "pydantic"):
             raise
-        raise InputError("this needs the MCP SDK: run `pip install 'mcp>=2.4,<3'`") from None
+        # The `pip` on the PATH is often the job's, and not that of firstfault's environment.
+        install = shlex.join([sys.executable, "-m", "pip", "install", "mcp>=2.4,<3"])
+        raise InputError(f"this needs the MCP SDK: run `{install}`") from None
     serve()

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 Command = Callable[..., Any]
 # Whether a path can be read is for its reader to say, in one line.
 ANY_PATH = click.Path(readable=False, path_type=Path)
+_JOB_ID = re.compile(r"\d+(?:_\d+)?")
 _FORMAT_OF_SUFFIX = {
     ".json": "json",
     ".md": "markdown",
@@ -29,6 +30,19 @@ _FORMAT_OF_SUFFIX = {
     ".html": "html",
     ".htm": "html",
 }
+
+
+class Amount(click.types.FloatParamType):
+    """A number whose unit is named when a value such as `10m` is refused."""
+
+    def __init__(self, unit: str) -> None:
+        self.name = f"number of {unit}"
+
+
+def refuse_job_id(path: Path | None) -> None:
+    """Raise `InputError` if a scheduler's job id stands where a path belongs."""
+    if path and _JOB_ID.fullmatch(str(path)) and not os.path.lexists(path):
+        raise InputError(f"{path}: no such file or folder; for a job's id, use --job {path}")
 
 
 def report_options(*more_formats: str, redacts: bool = True) -> Callable[[Command], Command]:

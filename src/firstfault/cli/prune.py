@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from firstfault.cli.options import ANY_PATH
+from firstfault.cli.options import ANY_PATH, Amount
 from firstfault.cli.output import write
 from firstfault.model.errors import InputError
 from firstfault.model.words import counted, size
@@ -20,7 +20,7 @@ from firstfault.render.printable import printable
 @click.argument("folders", nargs=-1, type=ANY_PATH, metavar="[DIR...]")
 @click.option(
     "--older-than",
-    type=float,
+    type=Amount("days"),
     default=30.0,
     metavar="DAYS",
     help="Take the runs that have not changed for so long (default: 30).",
@@ -46,7 +46,7 @@ def command(folders: tuple[Path, ...], older_than: float, unfinished: bool, dele
 
     from firstfault.run.pruning import DAY, prune
 
-    sizes, has_failed = [], False
+    sizes, has_failed, has_old = [], False, False
     verb = "deleted" if delete else "would delete"
     for folder in folders:
         for run in prune(folder, older_than * DAY, delete=delete, unfinished=unfinished):
@@ -56,8 +56,13 @@ def command(folders: tuple[Path, ...], older_than: float, unfinished: bool, dele
                 age = counted(int(run.age // DAY), "day")
                 line = f"{verb} {run.path}: {age} old, {size(run.size)}"
                 sizes.append(run.size)
+            has_old = True
             has_failed |= run.has_failed
             write(f"{printable(line)}\n", None)
+    if not has_old:
+        where = printable(", ".join(map(str, folders or [DEFAULT_PARENT])))
+        write(f"no run in {where} is older than {older_than:g} days (see --older-than)\n", None)
+        return 0
     hint = "; add --delete to do so" if sizes and not delete else ""
     write(f"{verb} {counted(len(sizes), 'run')}, {size(sum(sizes))}{hint}\n", None)
     return int(has_failed)

@@ -11,7 +11,13 @@ from pathlib import Path
 
 import click
 
-from firstfault.cli.options import ANY_PATH, causes_option, complete_launch, exit_by_action_option
+from firstfault.cli.options import (
+    ANY_PATH,
+    Amount,
+    causes_option,
+    complete_launch,
+    exit_by_action_option,
+)
 from firstfault.cli.output import look, warn
 from firstfault.model.errors import InputError
 from firstfault.model.report import Finding
@@ -39,14 +45,14 @@ _MOST_WARNINGS = 5
 )
 @click.option(
     "--stall",
-    type=float,
+    type=Amount("seconds"),
     default=60.0,
     metavar="S",
     help="Report when a rank has waited for S seconds (default: 60).",
 )
 @click.option(
     "--kill-after",
-    type=float,
+    type=Amount("seconds"),
     metavar="S",
     help="End a stalled job S seconds after progress stopped (default: never).",
 )
@@ -67,7 +73,7 @@ _MOST_WARNINGS = 5
 )
 @click.option(
     "--on-failure-timeout",
-    type=float,
+    type=Amount("seconds"),
     default=30.0,
     metavar="S",
     help="End the --on-failure command after S seconds (default: 30).",

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from firstfault.cli.options import ANY_PATH, protect_inputs, report_options
+from firstfault.cli.options import ANY_PATH, protect_inputs, refuse_job_id, report_options
 from firstfault.cli.output import Destination, for_sharing, look, write
 from firstfault.model.status import Status
 
@@ -39,6 +39,7 @@ def command(folder: Path | None, job: str | None, watch: bool, to: Destination) 
     from firstfault.run.status import StatusReader
 
     gc.disable()  # a large job's state is a million objects, with no cycles
+    refuse_job_id(folder)
     reader = StatusReader(folder, job)
     protect_inputs(to, [reader.root])
     if not watch:

@@ -35,6 +35,7 @@ class TriagedJob:
     world_size: int | None = None
     seconds: float | None = None
     recovered: bool = False  # an earlier launch failed, and the last one went on
+    anomalies: tuple[str, ...] = ()  # their ids
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ def remarks(comparison: Comparison, shown: int) -> list[str]:
     if comparison.against and not comparison.changes:
         kinds = ", ".join(text for kind, text in _KINDS.items() if kind in comparison.compared)
         lines.append(
-            f"Nothing that both runs show has changed since {_names(comparison)} ({kinds})."
+            f"No change since {_names(comparison)} in what both runs show: {kinds}."
             if kinds
             else f"This run and {_names(comparison)} show nothing that can be compared."
         )

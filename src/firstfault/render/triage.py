@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Literal, get_args
 
+from firstfault.model.grouped import grouped
 from firstfault.model.triage import BlamedHost, CauseCount, Failure, TimeLost, Triage, TriagedJob
 from firstfault.model.words import counted, duration
 from firstfault.render import wording
@@ -199,15 +200,20 @@ def headline(triage: Triage) -> tuple[str, str, Tone]:
         for name in get_args(JobResult)
         if results[name]
     ]
-    tone: Tone = "unsure" if results["no verdict"] else "good"
+    has_doubt = results["no verdict"] or any(job.anomalies for job in triage.jobs)
+    tone: Tone = "unsure" if has_doubt else "good"
     if results["failed"] or results["stalled"]:
         tone = "bad"
     return counted(len(triage.jobs), "job"), ", ".join(parts), tone
 
 
 def total_rows(triage: Triage, most: int | None) -> list[tuple[str, str]]:
-    """The time lost and the restarts, as (label, text). `most` causes of restarts are named."""
+    """The time lost, restarts and anomalies, as (label, text). Each list names `most` items."""
     rows = [("time lost", _time_lost(triage)), ("restarts", _earlier(triage, most))]
+    found = ((name, job.name) for job in triage.jobs for name in job.anomalies)
+    for name, same in sorted(grouped(found, lambda pair: pair[0]).items()):
+        jobs = name_jobs([job for _, job in same], most or len(same))
+        rows.append(("anomaly", f"{name} in {counted(len(same), 'job')}: {jobs}"))
     return [row for row in rows if row[1]]
 
 

@@ -197,6 +197,7 @@ def _launch(job: JobName, options: RunOptions) -> dict[str, object]:
     """The content of launch.json. It has no command and no environment, which may hold secrets."""
     return {
         "job": job.key,
+        "array_task": job.array_task,
         "marks": None if job.peers == "none" else job.marks,
         "token": os.urandom(8).hex(),
         "stall": options.stall,

@@ -21,6 +21,7 @@ _TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _TASK_NUMBERS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 _MPI_JOBS = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PALS_APID")
 _PLACES = ("RANK", "LOCAL_RANK", "NODE_RANK", *_TASK_NUMBERS)
+_ARRAY_IDS = ("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID")
 _NO_LAUNCHER = ("python", "other")
 
 
@@ -47,6 +48,7 @@ def name_job(command: Sequence[str], environment: Mapping[str, str]) -> JobName:
         rendezvous = step or _address(launch, variables)
     parts = [*scheduled[:1], *([step, task] if peers == "none" else [rendezvous])]
     container = launch.wrapper(*CONTAINERS)
+    array = [environment.get(name, "") for name in _ARRAY_IDS]
     return JobName(
         name=_as_name("-".join(filter(None, parts)) or time.strftime("%Y%m%d-%H%M%S")),
         shared=rendezvous is not None,
@@ -58,6 +60,7 @@ def name_job(command: Sequence[str], environment: Mapping[str, str]) -> JobName:
         place=_place(launch, variables, peers),
         task=task,
         is_first=not launch.node_rank and all(variables.get(name, "0") == "0" for name in _PLACES),
+        array_task="_".join(array) if all(array) else None,
     )
 
 

@@ -45,6 +45,7 @@ class JobName(NamedTuple):
     place: str | None = None  # two wrappers of one job on one host never have the same
     task: str | None = None  # its name among the tasks of srun or mpirun
     is_first: bool = True  # no task number, rank or node rank says that it is a later wrapper
+    array_task: str | None = None  # the id that squeue shows for a task of an array, as 4821_3
 
 
 class WrapperIdentity(NamedTuple):

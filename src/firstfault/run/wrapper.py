@@ -54,6 +54,14 @@ def refuse(command: Sequence[str], options: RunOptions, cause: Finding, status: 
     return _Wrapper(command, options).refuse(cause, status)
 
 
+def _how_to_start(program: str) -> str:
+    """A hint for a script or a whole shell line that was given in place of a program."""
+    if os.path.isfile(program):  # noqa: PTH113
+        starter = "python or torchrun" if program.endswith(".py") else "bash"
+        return f"; put {starter} before it" if program.endswith((".py", ".sh")) else ""
+    return "; give the command without quotes, or after `sh -c`" if " " in program else ""
+
+
 class _Wrapper:
     identity: WrapperIdentity  # set once a run folder has been entered
     supervisor: Supervisor  # set once there are processes to start
@@ -71,7 +79,7 @@ class _Wrapper:
         if shutil.which(program) is None:
             exists = os.sep in program and os.path.exists(program)  # noqa: PTH110
             problem = f"{program}: {'not executable' if exists else 'command not found'}"
-            self.warn(problem)
+            self.warn(problem + _how_to_start(program))
             cause = Finding("program-not-found", "environment", problem, "confirmed", action="fix")
             return self.refuse(cause, _NOT_EXECUTABLE if exists else _NOT_FOUND)
         job = name_job(self.command, os.environ)

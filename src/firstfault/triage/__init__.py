@@ -104,6 +104,7 @@ def _examine(files: JobFiles, causes: Sequence[Path]) -> Examined:
         world_size=job.world_size,
         seconds=job.seconds,
         recovered=any(each.name == RECOVERED for each in diagnosis.inferences),
+        anomalies=tuple(dict.fromkeys(each.id for each in diagnosis.anomalies)),
     )
     # A job with nothing to say on one of its streams is the rule, and no loss.
     skipped = tuple(item for item in diagnosis.skipped if item.why != EMPTY)

@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import shutil
+import subprocess
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from firstfault.model.report import Anomaly
 from firstfault.run.status import silence
 from tests.read.run_folder.folders import ended, measured, raised, rank, write_folder
 from tests.render import samples
+from tests.run.harness import RUN, clean_environment
 from tests.schemas import validate
 
 TOKEN = "hf_" + "q7Zk2Lw9Xb4Tn8Vc1Rm5"
@@ -187,6 +189,17 @@ def test_the_newest_run_and_a_jobs_own_are_found(tmp_path, status, monkeypatch):
     ]:
         assert status(*words)["folder"] == f"firstfault-runs/{name}"
     assert dispatch(["status", "--job", "4"]) == 2
+
+
+def test_a_task_of_an_array_is_found_by_either_of_its_ids(tmp_path, status, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for task, own_id in (("3", "4825"), ("31", "4821")):
+        ids = {"SLURM_ARRAY_JOB_ID": "4821", "SLURM_ARRAY_TASK_ID": task, "SLURM_JOB_ID": own_id}
+        words = [*RUN, "true"]
+        subprocess.run(words, env=clean_environment(**ids), check=True, capture_output=True)
+    for job, own_id in (("4821_3", "4825"), ("4825", "4825"), ("4821_31", "4821")):
+        assert status("--job", job)["folder"] == f"firstfault-runs/slurm-{own_id}"
+    assert dispatch(["status", "--job", "4821_4"]) == 2
 
 
 def test_anomalies_are_shown_masked_and_redacted(tmp_path, capsys):

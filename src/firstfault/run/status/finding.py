@@ -65,6 +65,7 @@ def _attempts(root: Path, numbers: list[int], job: str | None) -> list[Path]:
 
 
 def _is_of_job(folder: Path, job: str) -> bool:
-    """Whether launch.json names this job. It has `slurm-4821.0`, or `pbs-4821.server.0`."""
-    key = (read_json(folder / LAUNCH) or {}).get("job")
-    return re.match(rf"[a-z]+-{re.escape(job)}\.", str(key)) is not None
+    """Whether launch.json names this job. Its key is `slurm-4821.0`, or `pbs-4821.server.0`."""
+    launch = read_json(folder / LAUNCH) or {}
+    has_key = re.match(rf"[a-z]+-{re.escape(job)}\.", str(launch.get("job"))) is not None
+    return has_key or launch.get("array_task") == job
