@@ -9,6 +9,9 @@ import pytest
 from firstfault import api
 from firstfault import triage as triage_package
 from firstfault.cli.app import dispatch
+from firstfault.model.report import Evidence
+from firstfault.model.triage import Failure
+from firstfault.render.triage import failure_message
 from tests.needs import need_module
 from tests.schemas import validate
 
@@ -80,6 +83,11 @@ def test_a_job_with_an_anomaly_is_named_though_it_did_not_fail(triage, capsys):
     for form in ("text", "markdown", "html"):
         assert dispatch(["triage", "logs", "--format", form]) == 0
         assert "loss-not-finite in 1 job: logs/slurm-2.out" in capsys.readouterr().out
+
+
+def test_what_run_saw_of_a_rank_is_quoted_with_that_rank():
+    quote = Evidence(file="node.json", line=None, rank=1, text="is in no collective")
+    assert failure_message(Failure("A hang", ("job",), None, quote)) == "rank 1 is in no collective"
 
 
 def test_causes_are_counted_and_only_the_origin_of_repeated_faults_is_excluded(triage):

@@ -95,6 +95,21 @@ def test_a_slower_step_is_found_from_what_run_measured(tmp_path, usual, best, ex
     assert statements(bad, timed(folder(tmp_path / "good"), 2.0, 1.9)) == expected
 
 
+def test_an_option_that_only_one_run_was_given_is_a_change(tmp_path):
+    bad = folder(tmp_path / "bad", failed=True, options={"batch-size": "64"})
+    good = folder(tmp_path / "good", options={"lr": "0.1"})
+    expected = ["--batch-size is 64 (was unset)", "--lr is unset (was 0.1)"]
+    assert statements(bad, good) == expected
+
+
+def test_a_printed_setting_counts_beside_the_recorded_options(tmp_path):
+    bad, good = folder(tmp_path / "bad", failed=True), folder(tmp_path / "good")
+    for root, length in ((bad, 4096), (good, 2048)):
+        log = min(root.glob("attempt-1/logs/*.log"))
+        log.write_text(f"max_seq_length={length}\n")
+    assert statements(bad, good) == ["max_seq_length is 4096 (was 2048)"]
+
+
 def test_another_script_is_another_job(tmp_path):
     bad = folder(tmp_path / "bad", failed=True, script="serve.py", driver="1.0")
     diagnosis = firstfault.explain(bad, against=folder(tmp_path / "good"))

@@ -70,7 +70,8 @@ def _like_for_like(key: Key, bad: RunProfile, goods: Sequence[RunProfile]) -> li
     """
     for origin in _ORIGINS:
         before = [run.of(origin) for run in goods if run.of(origin).get(key)]
-        if before and bad.of(origin).get(key):
+        is_stated = any(key in run.of(origin).values for run in (bad, *goods))
+        if before and bad.of(origin).get(key) and is_stated:
             return [bad.of(origin), *before]
     stating = (
         [run.of(each) for each in _ORIGINS if key in run.of(each).values] for run in (bad, *goods)

@@ -71,6 +71,8 @@ def _add_node(facts: Facts, record: Record, hosts: list[str]) -> None:
 def _add_code(facts: Facts, record: Record, hosts: list[str]) -> None:
     facts.add("launch", "the script", record.script, hosts)
     facts.add("code", "script", record.script_digest, hosts)
+    if record.script:
+        facts.otherwise["setting"] = UNSET
     for name, value in record.options.items():
         facts.add("setting", f"--{name}", value)
     if record.git:  # one node asked for all

@@ -253,7 +253,10 @@ def failure_message(failure: Failure, most: int | None = None) -> str:
     """The failure's quote in at most `most` characters or, without one, its whole title."""
     if failure.evidence is None:
         return failure.title
-    text = printable(on_one_line(failure.evidence.text))
+    quote = failure.evidence
+    text = printable(on_one_line(quote.text))
+    if quote.line is None and quote.rank is not None and text[:1].islower():
+        text = f"rank {quote.rank} {text}"  # what `run` or a dump shows of a rank has no subject
     return shorten_end(text, most) if most else text
 
 
