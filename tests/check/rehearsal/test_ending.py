@@ -100,6 +100,9 @@ def test_other_hosts_are_not_contacted(project, nodes):
         "subprocess.run('./more.sh')",
         "subprocess.run([sys.executable, '-c', 'open(\"ran\", \"w\")'], env={})",
         "shutil.rmtree('results')",
+        "open('results/model', 'w')",
+        "os.remove('results/model')",
+        "os.replace('more.sh', 'results/model')",
     ],
 )
 def test_it_ends_before_what_it_does_not_allow(project, line):
@@ -109,7 +112,13 @@ def test_it_ends_before_what_it_does_not_allow(project, line):
     script = f"import os, shutil, subprocess, sys\n{line}"
     verdict = project.rehearse("python train.py", script, PATH=path)
     assert "from train.py:2 on: it was about to" in verdict.gaps and not verdict.passed
-    assert (project.folder / "results/model").exists()
+    assert (project.folder / "results/model").stat().st_size
+
+
+def test_a_script_may_rewrite_and_delete_the_files_that_it_has_made(project):
+    script = "import os\nfor n in 'aab': open(n, 'w').write('x')\nos.replace('a', 'b')\nos.remove('b')\nopen('done', 'w')"
+    assert "about to" not in project.rehearse("python train.py", script).gaps
+    assert (project.folder / "done").exists()
 
 
 def test_harmless_commands_and_temporary_folders_are_allowed(project):

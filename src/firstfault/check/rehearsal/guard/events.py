@@ -27,9 +27,13 @@ def record(kind: str, what: str = "", frames: list[tuple[str, int, str]] | None 
 
 def note(kind: str, what: str = "") -> None:
     """Record an event, unless this process has done so already."""
-    if (kind, what) not in _noted:
+    if not is_noted(kind, what):
         _noted.add((kind, what))
         record(kind, what)
+
+
+def is_noted(kind: str, what: str) -> bool:
+    return (kind, what) in _noted
 
 
 def stop(kind: str, what: str) -> NoReturn:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from .events import PACKAGES, SETTINGS, callers, is_installed, note, record, stack, stop
+from .events import PACKAGES, SETTINGS, callers, is_installed, is_noted, note, record, stack, stop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -138,8 +138,25 @@ def _on_write(path: object, *_: object) -> None:
 
 
 def _on_open(path: object, mode: object, flags: int) -> None:
+    if flags & os.O_TRUNC:
+        _before_loss("overwrite", path)
     if flags & os.O_CREAT:
         _on_write(path)
+
+
+def _before_loss(verb: str, path: object, folder: int = -1) -> None:
+    """Stop before the user's code destroys a file that was there before the rehearsal."""
+    if folder < 0 and isinstance(path, (str, bytes, os.PathLike)):
+        name = os.path.abspath(os.fsdecode(path))
+        has_content = os.path.isfile(name) and os.path.getsize(name) > 0
+        is_data = not name.startswith(("/dev/", "/proc/")) and "__pycache__" not in name
+        if has_content and is_data and not is_noted("wrote", name) and not _is_library_call():
+            stop("refused", f"{verb} {os.fsdecode(path)}")
+
+
+def _on_rename(source: object, target: object, _: int, folder: int) -> None:
+    _before_loss("overwrite", target, folder)
+    _on_write(target)
 
 
 def _on_mkdir(path: Any, *_: object) -> None:
@@ -165,5 +182,7 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "os.posix_spawn": lambda program, words, variables: _on_command(words, variables),
     "open": _on_open,
     "os.mkdir": _on_mkdir,
+    "os.remove": lambda path, folder: _before_loss("delete", path, folder),
+    "os.rename": _on_rename,
     "shutil.rmtree": _on_rmtree,
 }
