@@ -3,6 +3,7 @@ import random
 
 import pytest
 
+import firstfault
 from firstfault.read.log import losses
 from firstfault.read.log.losses import has_non_finite_loss
 from tests.logs import explain, read
@@ -181,3 +182,12 @@ def test_few_lines_of_a_long_log_are_parsed(monkeypatch, bad, most):
     log = read(job(bad=bad, steps=range(100_000)), chunk=1 << 20)
     assert len(parsed) <= most
     assert [each.since_step for each in log.losses[-1].non_finite] == [*bad[:1]]
+
+
+def test_the_first_step_is_found_in_a_bar_that_is_one_long_line(tmp_path):
+    def frame(step, value):
+        return BAR.format(name="Epoch 0:", step=step, postfix=f", train_loss={value}")
+
+    log = tmp_path / "bar.log"
+    log.write_text("".join(frame(n, "nan" if n >= 100 else "0.5") for n in range(800)) + "\n")
+    assert firstfault.explain(log).anomalies[0].since_step == 100

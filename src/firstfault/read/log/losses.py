@@ -28,6 +28,7 @@ _VALUE = (
     rb"""['"]?\)?(?: *(?:[:=]|->) *| +)[\['"(]{0,2}(?:tensor\(\[?|np\.float\d\d\()?"""
     rb"(?P<value>[-+]?(?:(?:nan|inf(?:inity)?)(?![a-z_-])|\d*\.?\d+(?:e[-+]?\d+)?))"
 )
+_LINE_END = re.compile(rb"[\r\n]")  # a bar is drawn again after a carriage return
 _LOSS = re.compile(rb"loss(?:es)?(?P<suffix>[_/.-][\w/.-]{1,40}| \(\w{1,12}\)| value)?" + _VALUE)
 _PREFIX = re.compile(rb"(?:(?<![\w=:])[a-z]+[ .]{1,2})?[a-z0-9_/.-]*$")
 # As in "Validation: loss 2.1", but not in a metric's, a host's or a file's name.
@@ -165,8 +166,8 @@ class LossTracker:
         turn = bisect_left(
             places, True, key=lambda at: self._ends_badly(_Stretch(cursor, start, at))
         )
-        beyond = cursor.chunk.find(b"\n", start + (turn + 1) * places.step, end)
-        return self._last([*before, _Stretch(cursor, start, end if beyond < 0 else beyond)])
+        beyond = _LINE_END.search(cursor.chunk, start + (turn + 1) * places.step, end)
+        return self._last([*before, _Stretch(cursor, start, beyond.start() if beyond else end)])
 
     def _last(self, stretches: Sequence[_Stretch], most: int = _MANY) -> list[_Printed]:
         """The last losses of these stretches, in the order of the file."""
