@@ -22,7 +22,8 @@ from .activity import ActivityMeter
 from .node import MonitoredNode, NodeFile
 from .process import MonitoredProcess
 
-_TICK = 0.25
+_TICK, _CALM_TICK = 0.25, 0.5  # the latter while all ranks make progress, once the start is over
+_START = 60.0
 _LONGEST_TICK = 2.0  # a longer gap means that we were suspended, and probably the job too
 _OOM_PERIOD = 2.0
 _EXIT_TIMEOUT = 30.0  # a process with much memory is slow to go after closing its files
@@ -56,8 +57,10 @@ class Monitor:
     def run(self) -> None:
         """Serve until every process that connected has ended."""
         started = ticked = counted = time.monotonic()
+        tick = _TICK
         while self._is_needed(started):
-            for key, _ in self.selector.select(0.01 if self.leaving else _TICK):
+            left = ticked + tick - time.monotonic()
+            for key, _ in self.selector.select(0.01 if self.leaving else left):
                 if key.fileobj is self.listener:
                     self._accept()
                 elif isinstance(key.fileobj, socket.socket):
@@ -66,10 +69,11 @@ class Monitor:
                     self._read_faults(key.data)
             self._record_exits()
             now = time.monotonic()
-            if now - ticked < _TICK * 0.9:
+            if now - ticked < tick * 0.9:
                 continue
             self._tick(min(now - ticked, _LONGEST_TICK))
-            ticked = now
+            is_moving = not any(each.timers.since_progress for each in self.node.ranks())
+            ticked, tick = now, _CALM_TICK if is_moving and now - started > _START else _TICK
             if now - counted >= _OOM_PERIOD:
                 counted = now
                 self.node.count_oom_kills()
@@ -108,8 +112,9 @@ class Monitor:
         members = [each for each in self.node.members if each.role != "worker"]
         if not members:
             return time.monotonic() - started < _FIRST_CONNECTION_TIMEOUT
-        has_caller = any(key.fileobj is self.listener for key, _ in self.selector.select(0))
-        return has_caller or not all(each.ending for each in members)
+        if not all(each.ending for each in members):
+            return True
+        return any(key.fileobj is self.listener for key, _ in self.selector.select(0))
 
     def _accept(self) -> None:
         connection, _ = self.listener.accept()

@@ -22,6 +22,7 @@ from firstfault.run.watcher import reports, tracking
 from firstfault.run.watcher.anomalies import AnomalyAnnouncer
 
 _HEARTBEAT = 2.0
+_CALM_AFTER = 60.0
 _IDLE_SHARE, _BUSY_SHARE, _EARLY_SHARE = 0.1, 0.3, 0.002  # of the time, at most, goes to reading
 _HOOK_TIMEOUT = 15.0
 _START_UP = 600.0  # for so long, the folder is read often until the ranks have joined
@@ -67,6 +68,11 @@ class LeadingWatcher:
         self._was_alerted = alerted
         if (is_alarm or self.nodes.age() >= period) and not self.is_replaced:
             self._review(self.nodes.read())
+
+    @property
+    def is_calm(self) -> bool:
+        """Whether the job is past its start with no alert, so that a round may come later."""
+        return not self._was_alerted and time.monotonic() - self._started > _CALM_AFTER
 
     def _write_heartbeat(self) -> None:
         """Write watch.json, unless another watcher has claimed the next term."""

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 OBJECTS_BETWEEN_COLLECTIONS = 200_000  # a large job's state is a million objects, with no cycles
 _SHORTEST_LEADER_SILENCE = 8.0
 _POLL, _LEADER_POLL, _AFTER_AN_ERROR = 0.5, 0.25, 1.0
+_CALM_POLL = 1.0
 _AFTER_SUSPENSION = 5.0  # for the ranks to move again, and for their nodes to say so
 _orphaned = threading.Event()  # our wrapper has been killed
 
@@ -87,7 +88,7 @@ def _watch(attempt: AttemptFolder) -> str | None:
             return layout.STALL
         if leader.is_replaced:
             election, leader = _Election(attempt), None
-        time.sleep(_LEADER_POLL)
+        time.sleep(_CALM_POLL if leader and leader.is_calm else _LEADER_POLL)
     return reason
 
 
