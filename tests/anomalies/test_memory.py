@@ -7,6 +7,9 @@ from tests.anomalies.simulated import FORWARD, GB, MB, Job
 from tests.read.run_folder import folders
 
 
+pytestmark = pytest.mark.thorough
+
+
 def job_with(memory, seed=0, step=0.1):
     """`memory(rank, step)` gives the bytes of a rank, its workers and its GPU."""
     job = Job(lambda rank, number, chance: [(FORWARD, step)], seed=seed)

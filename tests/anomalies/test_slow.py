@@ -4,6 +4,7 @@ import pytest
 
 from tests.anomalies.simulated import AUGMENT, EVALUATE, FORWARD, SAVE, WAIT, Job, place
 
+pytestmark = pytest.mark.thorough
 SEEDS = range(2)
 START, STEPS = 80, 200
 
@@ -54,6 +55,7 @@ FAULTY = {
     "uneven data, always": (uneven(0), "job-slowed-down", "uneven", (), "forward", False),
     "garbage": (collects, "job-slowed-down", "gc", (), "clean_up", True),
     "slower saving": (saves, "job-slowed-down", "checkpoints", (), "save_checkpoint", True),
+    "saving every other step": (extra(SAVE, 0.15, lambda rank, step: rank == 0 and step >= START and step % 2), "job-slowed-down", "checkpoints", (), "save_checkpoint", True),
     "a growing list": (grows, "job-slowed-down", None, (), "augment", None),
 }  # fmt: skip
 
@@ -90,7 +92,7 @@ def test_the_first_alarm_tells_the_reason(name, seed):
     assert (found.id, found.variant, found.ranks) == (cause, variant, ranks)
     assert found.location.function == function
     if has_begun is not None:
-        assert abs(found.since_step - START) <= 15 if has_begun else found.since_step is None
+        assert abs(found.since_step - START) <= 12 if has_begun else found.since_step is None
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -113,7 +115,6 @@ def test_a_slower_network_blames_no_rank():
     assert (found.id, found.variant, found.ranks) == ("job-slowed-down", "waiting", ())
 
 
-@pytest.mark.thorough
 def test_one_slow_rank_of_many_and_no_other():
     found = Job(extra(AUGMENT, 0.016, lambda rank, step: rank == 41), 64).first_alarm(200, 100)
     assert (found.id, found.ranks) == ("slow-rank", (41,))
@@ -156,7 +157,23 @@ def test_a_slow_gpu_is_named_only_on_evidence(readings, rhythm, throttled, expec
     assert (found.id, found.variant, found.ranks) == expected
 
 
-@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("gpu", "cpu", "is_slower"), [(0.1, 0.01, False), (0.1, 0.03, False), (0.125, 0.01, True)]
+)
+def test_a_cpu_that_waits_for_its_gpu_only_when_it_logs(gpu, cpu, is_slower):
+    def wait(step):
+        own = (gpu, cpu) if step >= 300 else (0.1, 0.01)
+        return 20 * (own[0] - own[1]) if step % 20 == 19 else 0.0
+
+    job = Job(
+        lambda rank, step, _: [(FORWARD, cpu if step >= 300 else 0.01)],
+        communication=wait,
+        cuda=True,
+    )
+    found = job.run(700).anomalies(has_ended=True)
+    assert [each.variant for each in found] == ["gpu-or-network"] * is_slower
+
+
 def test_the_history_is_bounded():
     lines = [place("x" * length) for length in range(1, 400)]
     job = Job(lambda rank, step, chance: [(chance.choice(lines), 10.0)], 1).run(3000)

@@ -71,9 +71,8 @@ def _is_ripe(job: JobSteps, reason: _Reason) -> bool:
     if reason.share * seconds < _LOSS_WORTH_TELLING:
         return False
     if not job.before:  # a warm-up is only known for one once it is over
-        return (
-            steps >= _WARM_UP_STEPS and seconds >= _WARM_UP_SECONDS
-        ) or seconds >= _LONGEST_WARM_UP
+        is_past = steps >= _WARM_UP_STEPS and seconds >= _WARM_UP_SECONDS
+        return is_past or seconds >= _LONGEST_WARM_UP
     # Whoever is told that no rank is to blame will not look for one.
     return reason.are_late or len(job.now) == 1 or could_tell(job)
 
@@ -110,9 +109,8 @@ def _after_change(job: JobSteps) -> _Reason:
             return of_activity(activity, activity, ranks)
     work = fmean(job.gain(each, Breakdown.not_waiting) for each in job.now)
     spot = hotspot(places(job.now), places(job.earlier(job.now)), max(work, job.extra / 4))
-    uneven, was_uneven = (
-        median(map(Breakdown.unevenness, e)) for e in (job.now, job.before.values())
-    )
+    uneven = median(map(Breakdown.unevenness, job.now))
+    was_uneven = median(map(Breakdown.unevenness, job.before.values()))
     if uneven >= max(_UNEVEN_AFTER_CHANGE, 1.5 * was_uneven):
         return _Reason("uneven", share, job.now, spot, "before") if spot else _uneven(job, share)
     if work >= 0.4 * job.extra:

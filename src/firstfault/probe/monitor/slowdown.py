@@ -134,7 +134,8 @@ def find(windows: Sequence[Window]) -> Slowdown | None:
         if at is None:
             continue
         # After a large change, the first slow steps pass for long ones.
-        while at > 1 and _is_mostly_long(windows[at - 1]):
+        middle = (_step(windows[:at], "all") + _step(windows[at:], "all")) / 2
+        while at > 1 and _is_slow_by_long_steps(windows[at - 1], middle):
             at -= 1
         before, after = windows[:at], windows[at:]
         if _is_lasting(before, after, measure) and is_slower(before, after):
@@ -149,8 +150,8 @@ def is_return(windows: Sequence[Window], found: Slowdown) -> bool:
     return _step(windows[len(earlier) :], found.measure) < _SLOWER * usual
 
 
-def _is_mostly_long(window: Window) -> bool:
-    return _sum([window], "stretches", "all") > 2 * _sum([window], "stretches", "usual")
+def _is_slow_by_long_steps(window: Window, step: float) -> bool:
+    return window.long.longest > 0 and _step([window], "all") > step
 
 
 def _split(windows: Sequence[Window], measure: str) -> int | None:
@@ -199,14 +200,8 @@ def _are_pauses_longer(before: Sequence[Window], after: Sequence[Window]) -> boo
     # The earlier side must be long enough to have shown pauses as rare as these.
     if _sum(before, "steps", "all") < 2 * _sum(after, "steps", "all") / pauses:
         return False
-    return _step(after, "all", -_longest(after)) >= _SLOWER * _step(
-        before, "all", _slack(before, after)
-    )
-
-
-def _slack(before: Sequence[Window], after: Sequence[Window]) -> float:
-    """One more pause of the kind that both sides have."""
-    return min(_longest(before), _longest(after))
+    slack = min(_longest(before), _longest(after))  # one more pause of a kind that both sides have
+    return _step(after, "all", -_longest(after)) >= _SLOWER * _step(before, "all", slack)
 
 
 def has_passed(before: Window, after: Sequence[Window], measure: str) -> bool:
