@@ -107,6 +107,22 @@ for epoch in range(9):
         """,
         "if rank == 0 and dist.get_world_size() == 1:\n    dist.barrier()",
         LOOP + "    if step > 9: break",
+        """
+        from tqdm import tqdm
+        bar = tqdm(enumerate(train_loader))
+        for step, batch in bar:
+            if step < resumed_at: continue
+            model(batch).backward()
+        """,
+        """
+        class Fitter:
+            def is_done(self, step, loss):
+                return step > 9
+            def fit(self):
+                for step, batch in enumerate(self.train_loader):
+                    dist.barrier()
+                    if self.is_done(step, self.model(batch)): break
+        """,
         LOOP + "    if step > train_loader.batch_size: break",
         LOOP + "    if len(batch) == 0 or batch is None or batch.shape[0] < 2: continue",
         LOOP + "    dist.all_reduce(loss)\n    if loss < 1: break",
@@ -213,6 +229,16 @@ def test_collective_on_some_ranks(code, severity):
     "code",
     [
         EPOCHS.format(""),
+        "from tqdm import tqdm\n"
+        + LOOP.replace("enumerate(train_loader)", "tqdm(enumerate(train_loader))")
+        + "    if batch.sum() < 1: break",
+        """
+        class Fitter:
+            def fit(self):
+                for batch in self.train_loader:
+                    dist.barrier()
+                    if self.model(batch) < 1: break
+        """,
         LOOP + "    if rank == 0 and step > limit: break",
         LOOP
         + "    done = False\n    if rank == 0:\n        done = is_good(model)\n    if done: break",

@@ -45,7 +45,7 @@ CASES = [
     Case(
         "no main address",
         "endpoint-malformed/no-main-process-ip",
-        {"a.yaml": config(more="num_machines: 2«¦\nmain_process_ip: gpu-1»")},
+        {"a.yaml": config(more="num_machines: 2«¦\nmain_process_ip: gpu-1»\nmachine_rank: 0")},
     ),
     Case(
         "any free port",

@@ -85,6 +85,13 @@ CASES = [
         says="No module named 'birds.wing'",
     ),
     importing(
+        "a file in a package's place",
+        "module-not-found/not-a-package",
+        "from birds«.wings¦» import beat",
+        {"birds.py": "beat = 1"},
+        says="'birds' is not a package",
+    ),
+    importing(
         "renamed module",
         "module-not-found/absent",
         "from «feather¦feathers» import grow",

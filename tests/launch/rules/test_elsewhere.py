@@ -2,7 +2,15 @@
 
 import pytest
 
-from tests.launch.samples import ddp_script, lint_files, sbatch, serious, text, trainer_script
+from tests.launch.samples import (
+    config,
+    ddp_script,
+    lint_files,
+    sbatch,
+    serious,
+    text,
+    trainer_script,
+)
 
 LAUNCH = "torchrun --nproc-per-node 2 train.py"
 CONFIGS = {"train.py": "", "configs/large.yaml": ""}
@@ -59,6 +67,12 @@ HEALTHY = {
     "a broken module that is never imported": script("if debug:\n import a", a="def"),
     "a folder named like a package": script("from datasets import load", datasets__mine=""),
     "a file named nearly like a package": script("from einops import pack", einop="x = 1"),
+    "a package's namesake off the path": {
+        "run.sh": "torchrun app/train.py",
+        "app/train.py": "import herons.wings",
+        "herons.py": "",
+    },
+    "a config that leaves address and rank to flags": {"a.yaml": config(more="num_machines: 2")},
     "flags from another file": script(
         f"import more\n{PARSER}more.add(parser)\nparser.parse_args()", "--depth 1"
     ),
@@ -120,6 +134,34 @@ def test_nothing_is_found(name):
 
 def test_an_absent_name_is_reported_once_however_often_it_is_called():
     assert found(script("from a import b\nb()", a="")) == [("import-failed", "error")]
+
+
+def test_a_file_that_hides_a_package_is_reported_once():
+    files = {
+        "run.sh": "torchrun birds/tools/train.py",
+        "birds/tools/train.py": "import birds.wings\nfrom birds import wings\nimport birds.tails",
+        **dict.fromkeys(["birds/tools/birds.py", "birds/wings.py", "birds/tails.py"], ""),
+    }
+    [finding] = lint_files(files, paths=["."]).findings
+    assert "birds/tools/birds.py" in finding.why
+    assert [quote.line for quote in finding.evidence] == [1]
+
+
+@pytest.mark.parametrize(
+    ("command", "is_refused"),
+    [
+        ("torchrun train.py -- --lr 1", False),
+        ("torchrun -m train -- --lr 1", False),
+        ("accelerate launch train.py -- --lr 1", False),
+        ("deepspeed --no_local_rank train.py -- --lr 1", False),
+        ("torchrun train.py -- --depth 1", True),
+        ("torchrun train.py --lr 1 -- --lr 2", True),
+        ("srun python train.py -- --lr 1", True),
+    ],
+)
+def test_a_launcher_drops_two_dashes_after_the_script(command, is_refused):
+    files = {"run.sh": command, "train.py": f"{PARSER}parser.parse_args()"}
+    assert found(files) == [("bad-argument", "error")] * is_refused
 
 
 def test_a_module_that_was_read_excuses_nothing():

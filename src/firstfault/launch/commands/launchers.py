@@ -95,9 +95,19 @@ ENGINE_FLAGS = {
 _NOT_TAKEN_FROM_CONFIG = ("rdzv_backend", "same_network")
 
 
+def _read_arguments(
+    arguments: Sequence[Word], grammar: OptionGrammar
+) -> tuple[ParsedOptions, tuple[Word, ...]]:
+    """A launcher's flags, and the script with the arguments that reach it."""
+    options, script = read_options(arguments, grammar)
+    if len(script) > 1 and script[1].text == "--":  # the launcher's argparse drops it
+        del script[1]
+    return options, tuple(script)
+
+
 def read_torchrun(launch: Launch, arguments: Sequence[Word]) -> Launch:
     """`launch`, filled in from the arguments of torchrun or torch.distributed.launch."""
-    options, script = read_options(arguments, GRAMMARS[launch.launcher])
+    options, script = _read_arguments(arguments, GRAMMARS[launch.launcher])
     _add_variables(options, launch.environment)
     least, most = _node_range(options)
     each = options.number("nproc_per_node", 1)
@@ -115,7 +125,7 @@ def read_torchrun(launch: Launch, arguments: Sequence[Word]) -> Launch:
         rendezvous=rendezvous,
         python=launch.variable("PYTHON_EXEC") or launch.python,
         is_module="module" in options,
-        script_words=tuple(script),
+        script_words=script,
         options=options,
         words=words,
     )
@@ -192,7 +202,7 @@ def read_accelerate(launch: Launch, arguments: Sequence[Word], files: FileFinder
     from firstfault.launch.configs.accelerate import read_accelerate_config
     from firstfault.launch.configs.tree import MalformedError
 
-    options, script = read_options(arguments, ACCELERATE)
+    options, script = _read_arguments(arguments, ACCELERATE)
     source = _config_source(launch, options, files)
     config = None
     if source:
@@ -201,7 +211,7 @@ def read_accelerate(launch: Launch, arguments: Sequence[Word], files: FileFinder
     launch = replace(
         launch,
         is_module="module" in options,
-        script_words=tuple(script),
+        script_words=script,
         has_unseen_flags=not options.complete,
         config_source=source,
     )
@@ -299,7 +309,7 @@ def _engine(options: ParsedOptions, config: AccelerateConfig | None) -> str | No
 
 def read_deepspeed(launch: Launch, arguments: Sequence[Word], files: FileFinder) -> Launch:
     """`launch`, filled in from the arguments of `deepspeed` and from its hostfile."""
-    options, script = read_options(arguments, DEEPSPEED)
+    options, script = _read_arguments(arguments, DEEPSPEED)
     if "hostfile" in options:
         source = files.named(options.values["hostfile"], launch.folders)
     else:
@@ -340,7 +350,7 @@ def read_deepspeed(launch: Launch, arguments: Sequence[Word], files: FileFinder)
         hosts=hosts,
         starts_other_nodes=nodes != 1 and "no_ssh" not in options,
         is_module="module" in options,
-        script_words=tuple(script),
+        script_words=script,
         options=options,
         words={key: options.values[name] for key, name in given.items() if name in options},
         hostfile=hostfile,

@@ -392,6 +392,9 @@ class ExpressionInterpreter(ABC):
         self._side_effects(call)
         inputs = [*call.arguments, *call.keywords.values(), call.receiver or callee]
         is_per_rank = libraries.gives_per_rank_value(call, inputs, seeded=self.seeded)
+        if call.receiver and call.receiver.label == "self":
+            # A method of its own that was not followed may reduce, or return something else.
+            is_per_rank &= all(name != call.method for _, name in self.script.functions)
         result = Value(call.span, call=call, is_per_rank=is_per_rank)
         call.changed = result.fields
         is_list = call.name in ("range", "list", "tuple", "sorted") and _any_from_rank(inputs)

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,6 +48,7 @@ class Unresolved(NamedTuple):
     name: str
     place: Path
     source: SourceText | None = None  # the file, if it is a name that is missing
+    needs_package: bool = False  # the name is a module's, and `place` is a plain file
 
 
 @dataclass
@@ -121,15 +123,20 @@ class _ModuleReader:
         if not place:
             return
         source = self._open(place / "__init__.py", statement) if level else None
-        for part in filter(None, dotted.split(".")):
+        parts = list(filter(None, dotted.split(".")))
+        for part, following in zip_longest(parts, parts[1:]):
             if not _has_module(place, part):
                 if not (source and _MAKES_NAMES.search(source.text)):
                     self._miss(Unresolved(statement, part, place))
                 return
             place /= part
             source = self._open(_file_of(place), statement)
-            if not os.path.isdir(place):  # noqa: PTH112
-                break
+            if following and not os.path.isdir(place):  # noqa: PTH112
+                # A file off the path does not hide an installed package of its name.
+                is_found = level or part != parts[0] or place.parent in self.path
+                if is_found and source and not _MAKES_NAMES.search(source.text):
+                    self._miss(Unresolved(statement, following, Path(source.name), source, True))
+                return
         bound = names_bound_in(source) if source and statement.names else None
         for name in statement.names:
             if name in (bound or ()):

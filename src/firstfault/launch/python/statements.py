@@ -303,7 +303,7 @@ class _StatementInterpreter(ExpressionInterpreter):
         items = self.value(node.iter)
         self._forget(node)
         iteration = Value(items.span, is_per_rank=items.is_per_rank)
-        if items.call and items.call.name == "enumerate":
+        if items.made_by("enumerate"):
             iteration.items = {0: Value(), 1: Value(is_per_rank=items.is_per_rank)}
         self.bind(node.target, iteration)
         self._loop(node, None)

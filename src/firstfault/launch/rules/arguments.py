@@ -221,6 +221,7 @@ def refused_arguments(job: JobSpec) -> Problems:
     flags = [
         word.partition("=")[0] for word in left if re.match(r"--?[A-Za-z][\w.-]*(?:=|$)", word.text)
     ]
+    flags = [flag for flag in flags if flag.text not in known]  # after `--`, its own are left too
     for flag in flags[:MOST_FLAGS]:
         yield unknown_flag(flag, closest_name(flag.text, known), found.parse, job)
     stray = [word for word in left if word.text.strip()]

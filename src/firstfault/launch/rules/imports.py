@@ -56,11 +56,17 @@ def imports(job: JobSpec) -> Problems:
     modules, project = job.modules, job.surroundings.project
     if not modules or not project or not job.script:
         return
+    # A file that stands in a package's place breaks every import of it. The first shows that.
+    hiding = {each.place: each for each in reversed(modules.unresolved) if each.needs_package}
     for unresolved in (*modules.unresolved, *_absent_functions(job, modules)):
-        statement, name, place, source = unresolved
-        if _may_resolve_elsewhere(unresolved, job, project):
+        statement, name, place, source, needs_package = unresolved
+        is_repeat = hiding.get(place, unresolved) is not unresolved
+        if is_repeat or _may_resolve_elsewhere(unresolved, job, project):
             continue
-        if source:
+        if needs_package:
+            values = {"module": statement.module, "file": str(place)}
+            yield error("module-not-found/not-a-package", statement.span, **values)
+        elif source:
             meant = closest_name(name, names_bound_in(source) or (), 0.6)
             values = {"name": name, "file": source.name, "hint": hint(meant)}
             yield error("import-failed/no-such-name", statement.span, **values)
@@ -95,7 +101,7 @@ def _absent_functions(job: JobSpec, modules: LocalModules) -> Iterator[Unresolve
 
 def _may_resolve_elsewhere(unresolved: Unresolved, job: JobSpec, project: Project) -> bool:
     """Whether a build may add what is missing, or Python may find another package of that name."""
-    statement, name, place, source = unresolved
+    statement, name, place, source, _ = unresolved
     is_package = not source or place.name == "__init__.py"
     folder = place.parent if source else place
     if is_package and (_BUILT.search(name) or project.is_left_out(folder / f"{name}.py")):

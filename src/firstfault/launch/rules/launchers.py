@@ -177,7 +177,9 @@ def master_address(job: JobSpec) -> Problems:
     if "standalone" in launch.options:
         yield error("master-address-wrong/standalone", launch.options.span("standalone"), nodes)
     elif launch.launcher == "accelerate" and launch.options.lacks("main_process_ip"):
-        yield error("endpoint-malformed/no-main-process-ip", nodes)
+        # A config that gives no rank either leaves both to the command's flags.
+        if not job.is_config_alone or "machine_rank" in launch.options:
+            yield error("endpoint-malformed/no-main-process-ip", nodes)
     elif word and word.text == "":
         yield error("endpoint-malformed/empty-address", launch.span)
     elif word and PER_NODE in word.text and not (job.has_other_launches and is_first):
