@@ -6,7 +6,6 @@ import firstfault
 from tests.anomalies.simulated import FORWARD, GB, MB, Job
 from tests.read.run_folder import folders
 
-
 pytestmark = pytest.mark.thorough
 
 

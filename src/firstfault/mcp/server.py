@@ -64,9 +64,9 @@ def serve() -> None:
 def _in_a_worker(tool: Callable[..., str], folder: Path) -> Callable[..., Awaitable[str]]:
     @wraps(tool)
     async def call(**arguments: Any) -> str:
-        work = partial(tool, **arguments)
+        work = partial(call_in, folder, partial(tool, **arguments))
         try:
-            return await to_process.run_sync(call_in, folder, work, cancellable=True)
+            return await to_process.run_sync(work, cancellable=True)
         except InputError as error:
             raise ToolError(error_line(str(error))) from None
         except BrokenWorkerProcess:
