@@ -369,3 +369,18 @@ def test_a_workaround_for_the_situation_outlasts_another_pieces_fix():
 def test_a_class_in_a_message_stands_for_the_package_that_defines_it(name, package):
     found = worded("library-version-mismatch", values={"module": name, "name": "wings"})
     assert found.fixes[0].startswith(f"Install the version of {package} ")
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, entry in CATALOGUE.items() if "run -- <" in (entry.confirm or "")]
+)
+def test_a_watched_job_is_not_told_to_start_under_run(name):
+    assert "firstfault run --" in worded(name).confirm
+    confirm = worded(name, is_watched=True).confirm
+    assert "firstfault run --" not in confirm and confirm.endswith(".")
+
+
+def test_the_other_ways_to_look_stay_for_a_watched_job():
+    assert worded("rank-never-arrived", is_watched=True).confirm == (
+        "During the hang, run `py-spy dump --pid PID` on each rank."
+    )

@@ -55,3 +55,9 @@ def test_a_one_node_launcher_shares_with_nobody_whatever_the_environment_says():
 def test_a_lone_wrapper_shares_with_nobody(command):
     job = name_job(command.split(), {"SLURM_JOB_ID": "77"})
     assert (job.name, job.shared) == ("slurm-77", False)
+
+
+@pytest.mark.parametrize(("index", "name"), [("0", "lsf-77"), ("3", "lsf-77.3")])
+def test_each_element_of_an_lsf_array_is_a_job_of_its_own(index, name):
+    job = name_job(["torchrun", "t.py"], {"LSB_JOBID": "77", "LSB_JOBINDEX": index})
+    assert (job.name, job.key) == (name, f"{name}.0")

@@ -47,6 +47,7 @@ class Circumstances:
                 "shared_file", [situation.message, *self._texts["frame"][-4:]]
             ),
             "has_progress": situation.has_progress or None,
+            "is_watched": situation.is_watched or None,
             **situation.values,
         }
         self.values |= self._package_values()

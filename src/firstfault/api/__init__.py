@@ -116,7 +116,7 @@ def _judge(
         from firstfault.api.advise import with_advice
 
         diagnosis = with_memory_readings(diagnosis, found.observations.trends, matcher.causes)
-        diagnosis = with_advice(diagnosis, matcher.causes)
+        diagnosis = with_advice(diagnosis, matcher.causes, is_watched=bool(found.run_attempts))
     printed = [*non_finite_losses(found.logs, None if found.run_attempts else attempt)]
     anomalies = find_anomalies(found.observations, printed)
     return replace(

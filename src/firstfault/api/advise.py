@@ -17,7 +17,7 @@ from firstfault.read.log.excerpts import text_of
 _MOST_TEXT, _BEFORE, _AFTER = 512 << 10, 4 << 10, 16 << 10
 
 
-def with_advice(diagnosis: Diagnosis, catalogue: Catalogue) -> Diagnosis:
+def with_advice(diagnosis: Diagnosis, catalogue: Catalogue, *, is_watched: bool) -> Diagnosis:
     """`diagnosis`, with its cause and its alternatives in the words that suit their situations."""
     general, job, steps = diagnosis.cause, diagnosis.job, diagnosis.next_steps
     if general is None:
@@ -28,7 +28,7 @@ def with_advice(diagnosis: Diagnosis, catalogue: Catalogue) -> Diagnosis:
     def worded(finding: Finding, *, is_cause: bool = False) -> Finding:
         if not isinstance(finding, SituatedFinding):
             return finding
-        situation = _with_stacks(finding)._replace(job=job, log=log)
+        situation = _with_stacks(finding)._replace(job=job, log=log, is_watched=is_watched)
         if not (finding.location or finding.situation.frames):
             finding = replace(finding, location=innermost_user_frame(situation.frames))
         guidance = catalogue.guidance(finding.id)

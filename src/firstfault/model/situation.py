@@ -33,6 +33,7 @@ class Situation(NamedTuple):
     has_progress: bool = False  # the job had printed training steps
     # The pipeline adds the rest, after the reasoning.
     job: Job = Job()
+    is_watched: bool = False  # the input is a folder of `firstfault run`
     native: tuple[NativeFrame, ...] = ()  # innermost first
     log: str = ""  # the start of the launch's output, and the text around the fault
     before: str = ""  # the lines that lead up to the fault

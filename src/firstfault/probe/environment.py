@@ -18,7 +18,7 @@ start_thread, new_lock = _thread.start_new_thread, _thread.allocate_lock
 CLAIM = "FIRSTFAULT_CLAIM"
 JOB = "FIRSTFAULT_JOB"  # the scheduler's job in which `run` was started
 _DEFAULTS = "FIRSTFAULT_DEFAULTS"
-SCHEDULERS = {"SLURM_JOB_ID": "slurm", "PBS_JOBID": "pbs", "LSB_JOBID": "lsf"}
+_SCHEDULERS = {"SLURM_JOB_ID": "slurm", "PBS_JOBID": "pbs", "LSB_JOBID": "lsf"}
 _RECORDER_IS_ON = (2, 11)  # from this release of torch, by default
 _BUFFER_SIZE, _OLD_BUFFER_SIZE = "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"
 _TAKES_PRECEDENCE = {_OLD_BUFFER_SIZE: _BUFFER_SIZE, "NCCL_CONF_FILE": "NCCL_DEBUG"}
@@ -66,11 +66,21 @@ def is_inherited() -> bool:
     return os.environ.get(CLAIM) == _rank_variables()
 
 
+def scheduled_as(variables: Mapping[str, str]) -> tuple[str, str] | None:
+    """The scheduler that runs this process, and the job's id there."""
+    for name, scheduler in _SCHEDULERS.items():
+        if name in variables:
+            # The elements of an LSF array have one id.
+            element = _number(variables, "LSB_JOBINDEX") if scheduler == "lsf" else None
+            return scheduler, f"{variables[name]}.{element}" if element else variables[name]
+    return None
+
+
 def scheduler_job(variables: Mapping[str, str] = os.environ) -> str:
     """The id of the scheduler's job, or "" if there is none that all its nodes share."""
-    if "SLURM_HET_SIZE" in variables:  # each component has an id of its own
-        return ""
-    return next((variables[name] for name in SCHEDULERS if name in variables), "")
+    job = scheduled_as(variables)
+    # Each component of a heterogeneous job has an id of its own.
+    return job[1] if job and "SLURM_HET_SIZE" not in variables else ""
 
 
 def is_later_job(archive: str) -> bool:

@@ -14,7 +14,7 @@ from pathlib import Path
 from firstfault.launch.commands.launch import Launch
 from firstfault.launch.commands.reader import COMMAND_LINE, read_launch
 from firstfault.launch.commands.wrappers import CONTAINERS, MPI
-from firstfault.probe.environment import SCHEDULERS
+from firstfault.probe.environment import scheduled_as
 from firstfault.run.options import JobName, Peers
 
 _TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
@@ -36,9 +36,7 @@ def name_job(command: Sequence[str], environment: Mapping[str, str]) -> JobName:
         **environment,
         **{name: word.text for name, word in launch.environment.items() if word.known},
     }
-    scheduled = [
-        f"{word}-{environment[name]}" for name, word in SCHEDULERS.items() if name in environment
-    ]
+    scheduled = "-".join(scheduled_as(environment) or ())
     step = _step(environment)
     number = next((environment[name] for name in _TASK_NUMBERS if name in environment), None)
     task = _as_name(f"task-{number}") if step and number else None
@@ -46,13 +44,13 @@ def name_job(command: Sequence[str], environment: Mapping[str, str]) -> JobName:
     rendezvous = None
     if peers != "none" and not (launch.starts_other_nodes or launch.wrapper("srun", *MPI)):
         rendezvous = step or _address(launch, variables)
-    parts = [*scheduled[:1], *([step, task] if peers == "none" else [rendezvous])]
+    parts = [scheduled, *([step, task] if peers == "none" else [rendezvous])]
     container = launch.wrapper(*CONTAINERS)
     array = [environment.get(name, "") for name in _ARRAY_IDS]
     return JobName(
         name=_as_name("-".join(filter(None, parts)) or time.strftime("%Y%m%d-%H%M%S")),
         shared=rendezvous is not None,
-        key=f"{scheduled[0]}.{environment.get('SLURM_RESTART_COUNT', 0)}" if scheduled else "",
+        key=f"{scheduled}.{environment.get('SLURM_RESTART_COUNT', 0)}" if scheduled else "",
         container=container and container.name,
         peers=peers,
         # One launcher's job may be made of several steps.
