@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -167,10 +168,8 @@ def test_watching_follows_a_restart_and_ends_with_the_job(tmp_path, clock, capsy
 
 def test_watching_ends_when_the_job_falls_silent(tmp_path, capsys):
     assert dispatch(["status", str(running(tmp_path)), "--watch"]) == 0
-    heads = [
-        line.split()[0] for line in capsys.readouterr().out.splitlines() if "attempt 1 (" in line
-    ]
-    assert [*dict.fromkeys(heads)] == ["running:", "stalled:", "ended:"]
+    heads = re.findall(r"^(\w+):\s+/", capsys.readouterr().out, re.MULTILINE)
+    assert [*dict.fromkeys(heads)] == ["running", "stalled", "ended"]
 
 
 def test_the_newest_run_and_a_jobs_own_are_found(tmp_path, status, monkeypatch):

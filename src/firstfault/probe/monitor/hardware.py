@@ -13,6 +13,7 @@ from typing import Any, Mapping, NamedTuple, Sequence
 
 _QUICK, _SLOW = 0.5, 10.0  # seconds between readings, around a stall and otherwise
 _READINGS, _STALE = 3, 4.0
+_THROTTLED_FOR = 5  # readings, a second apart
 _SPINNING, _WORKING = 90, 5  # percent of the time with a kernel running, and with memory accessed
 _HUNG = 5.0
 _MOST_EVENTS = 32
@@ -68,7 +69,7 @@ class GpuReadings:
             None  # as `Nvml.utilization` gives it, until it is taken
         )
         self.memory = self.capacity = 0  # bytes
-        self.throttled: deque[str | None] = deque(maxlen=_READINGS)
+        self.throttled: deque[str | None] = deque(maxlen=_THROTTLED_FOR)
 
     @property
     def state(self) -> str | None:
@@ -90,7 +91,7 @@ class GpuReadings:
     def throttling(self) -> str | None:
         """What has slowed the GPU down in all of the last readings, if anything has."""
         reasons = list(self.throttled)
-        return reasons[-1] if len(reasons) == _READINGS and all(reasons) else None
+        return reasons[-1] if len(reasons) == _THROTTLED_FOR and all(reasons) else None
 
 
 def gpu_of(
@@ -156,9 +157,7 @@ class GpuPoller(Poller):
                 for gpu in set(self.by_pid.values()):
                     self._read(nvml, gpu)
             for gpu in set(self.by_pid.values()) if self._rounds % 2 else ():
-                with contextlib.suppress(NvmlError):
-                    gpu.load = nvml.utilization(gpu.handle)
-                    gpu.memory, gpu.capacity = nvml.memory(gpu.handle)
+                _read_speed_and_memory(nvml, gpu)
             self._calling_since, self._rounds = None, self._rounds + 1
             time.sleep(_QUICK)
 
@@ -187,12 +186,6 @@ class GpuPoller(Poller):
     def _read(self, nvml: Nvml, gpu: GpuReadings) -> None:
         """Take one GPU's readings. Any may be unsupported, or show that the GPU is lost."""
 
-        def throttling() -> None:
-            bits = nvml.clock_reasons(gpu.handle)
-            gpu.throttled.append(
-                next((why for bit, why in _THROTTLING.items() if bits & bit), None)
-            )
-
         def load() -> None:
             gpu.readings.append((time.monotonic(), *nvml.utilization(gpu.handle)))
 
@@ -204,7 +197,7 @@ class GpuPoller(Poller):
             if nvml.needs_reset(gpu.handle):
                 self._add_event(gpu, "reset")
 
-        for read in (load, throttling, sharing, recovery):
+        for read in (load, sharing, recovery):
             try:
                 read()
             except NvmlError as error:
@@ -227,6 +220,17 @@ class GpuPoller(Poller):
         is_lasting = kind in ("lost", "reset")  # these are found anew at each reading
         if not is_lasting or len(others) == len(self.events):
             self.events = [*others, {**event, "time": time.time()}][-_MOST_EVENTS:]
+
+
+def _read_speed_and_memory(nvml: Nvml, gpu: GpuReadings) -> None:
+    """Take the readings that explain a slow or growing job. Any may be unsupported."""
+    with contextlib.suppress(NvmlError):
+        gpu.load = nvml.utilization(gpu.handle)
+    with contextlib.suppress(NvmlError):
+        gpu.memory, gpu.capacity = nvml.memory(gpu.handle)
+    with contextlib.suppress(NvmlError):
+        bits = nvml.clock_reasons(gpu.handle)
+        gpu.throttled.append(next((why for bit, why in _THROTTLING.items() if bits & bit), None))
 
 
 class RdmaPoller(Poller):
