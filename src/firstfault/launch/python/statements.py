@@ -12,7 +12,7 @@ from typing import Any
 
 from firstfault.launch.commands.options import ParsedOptions
 from firstfault.launch.configs.tree import MalformedError
-from firstfault.launch.python.expressions import ExpressionInterpreter, is_for_rank_zero
+from firstfault.launch.python.calls import CallInterpreter, is_for_rank_zero
 from firstfault.launch.python.values import (
     ALL_RANKS,
     MAYBE,
@@ -86,7 +86,7 @@ def read_script(
     return reader.script
 
 
-class _StatementInterpreter(ExpressionInterpreter):
+class _StatementInterpreter(CallInterpreter):
     """Runs statements. A method `_If` handles the `ast` node `If`."""
 
     def __init__(self, source: SourceText, given: ParsedOptions, *, alone_on_node: bool) -> None:
