@@ -14,6 +14,10 @@ TEMPLATES = {
     "its file name": {"job.template.sh": "torchrun --nnodes NODES t.py"},
     "envsubst": {**FILLED, "submit.sh": "T=job.sbatch\nenvsubst < $T | sbatch"},
     "sed": {**FILLED, "Makefile": "go:\n\tsed s/.N/2/ job.sbatch | sbatch"},
+    "a word that sed replaces": {
+        "ds.json": '{"train_micro_batch_size_per_gpu": BATCH}',
+        "fill.sh": 'sed "s/BATCH/4/" "$1"',
+    },
     "python": {**FILLED, "go.py": "run('sbatch', input=open('job.sbatch').read().replace(a, b))"},
     "a variable left blank": {
         "run.sh": "MODEL= # its folder\ntorchrun t.py --model $MODEL",

@@ -36,6 +36,7 @@ _LAUNCH_KEYWORDS = {
     "python": r"torch\.distributed|import distributed|accelerate|deepspeed|Trainer|TrainingArg",
 }
 _FILE_NAME = re.compile(r"[\w.-]+\.(?:sh|bash|sbatch|slurm|sub|job|pbs|lsf|json|ya?ml)\b")
+_REPLACED = re.compile(r"""["' ;]s[/|#@]([A-Z][A-Z\d_]+)[/|#@]""")
 _FILLS_IN = re.compile(r"\.(?:format|replace|(?:safe_)?substitute|render)\(")
 
 
@@ -150,6 +151,7 @@ class LintInputs:
     roots: list[Path] = field(default_factory=list)  # the folders that were given
     skipped: list[Skipped] = field(default_factory=list)
     filled_in: set[str] = field(default_factory=set)  # the names of templates that another fills in
+    replaced: set[str] = field(default_factory=set)  # the placeholders that some `sed` replaces
 
     def add(self, source: SourceText, kind: FileKind | None) -> None:
         if source not in self.kinds:
@@ -201,6 +203,7 @@ def _add_folder(inputs: LintInputs, folder: Path) -> None:
             continue
         kind = kind_of(source.name, source.text)
         inputs.filled_in |= _templates_of(source, kind) - {path.name}
+        inputs.replaced.update(_REPLACED.findall(source.text) if kind == "shell" else ())
         if kind and re.search(_LAUNCH_KEYWORDS.get(kind, ""), source.text):
             inputs.add(source, kind)
         else:

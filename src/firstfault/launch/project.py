@@ -22,6 +22,7 @@ from firstfault.launch.text import Word
 MOST_ENTRIES = 30_000
 # Other people's code, and copies that tools keep of the user's own.
 SKIPPED_FOLDERS = ("node_modules", "site-packages", "__pycache__", "wandb", "mlruns")
+TEMPLATE_NAME = re.compile(r"(?i)template|skeleton|[._]te?mpl\b|\.in\.")
 _PLAIN_PATH = re.compile(r"[\w./+-]*\w")  # no address, pattern or list
 _COMMON_STEMS = ("train", "main", "run", "finetune", "eval", "config", "args", "params", "env")
 _ONLY_LOOK = ("echo", "printf", "cat", "ls")
@@ -29,6 +30,12 @@ _BRINGS_FILES = re.compile(
     r"\b(?:git (?:-C \S+ )?(?:clone|checkout|switch|pull|submodule)|wget|curl|tar|unzip|rsync|scp"
     r"|sbcast|make|cp -\w*[ra]\w*|s3|gsutil|download)(?: |$)"
 )
+# A version 1.x, and not a lower bound: `torch==1.8.0`, `pytorch=1.7`, `PyTorch 1.8.1`, `torch<2`.
+_OLD_TORCH = re.compile(
+    r"(?i)\b(?:py)?torch(?: *(?:[=~<]=|=)? *v?1\.\d+(?:\.\d+)?(?!\.?\d)|[>=,. \d]*< *2(?:\.0)*(?![\d.]))"
+    r"(?!\+(?!c)| (?:or|and) )"
+)
+_SAYS_VERSIONS = re.compile(r"(?i)(?:requirements|environment|readme|install).*|setup\.py")
 
 
 class Project:
@@ -66,6 +73,15 @@ class Project:
                 cores = (each.strip().removeprefix("**").strip("/") for each in patterns)
                 if any(core and fnmatchcase(inside, f"*/{core}/*") for core in cores):
                     return True
+        return False
+
+    def asks_for_old_torch(self, script: Path) -> bool:
+        """Whether a list of requirements or a README above the script names a PyTorch 1.x."""
+        for folder in filter(self.holds, script.absolute().parents):
+            for name in filter(_SAYS_VERSIONS.fullmatch, names_in(folder)):
+                with suppress(OSError):
+                    if _OLD_TORCH.search((folder / name).read_text(errors="replace")):
+                        return True
         return False
 
 
@@ -109,12 +125,15 @@ class Surroundings(NamedTuple):
         # `site.yaml.example` is to be copied, and `small.py` may write `small.yaml`.
         if any(each.startswith(path.name) or each == f"{path.stem}.py" for each in siblings):
             return None
+        like = [each for each in siblings if Path(each).suffix == path.suffix]
+        # Other jobs fill in a template, and leave the results beside it.
+        if path.suffix != ".py" and any(map(TEMPLATE_NAME.search, like)):
+            return None
         is_known = self.is_folder_known or path.is_absolute()
         elsewhere = [] if is_known else [each for each in namesakes if _may_be(path, each, project)]
         is_below = Project(self.folders[0]).holds
         if elsewhere and (len(namesakes) > 1 or len(path.parts) > 1 or not is_below(elsewhere[0])):
             return None
-        like = [each for each in siblings if Path(each).suffix == path.suffix]
         renamed = [place.with_name(each) for each in get_close_matches(path.name, like, 1, 0.8)]
         meant = namesakes[0] if len(namesakes) == 1 else next(iter(renamed), None)
         has_folder = any(part != ".." for part in path.parent.parts) and bool(like)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from firstfault.launch.commands.options import word_set
 from firstfault.launch.inputs import LintInputs
+from firstfault.launch.project import TEMPLATE_NAME
 from firstfault.launch.rules.problem import LintProblem
 from firstfault.launch.shell.syntax import IN_ANGLES
 from firstfault.launch.text import SourceText, Span
@@ -31,7 +32,6 @@ _PLACEHOLDER = re.compile(
     r"|\[[A-Za-z_ ]{3,}\]|\b(?:TODO|TBD|FIXME)\b"
     r"|(?i:\byour[_ -]|\bxxx|path[/_]to[/_]|placeholder|(?:change|replace|fill)[_ -]?(?:me|in))"
 )
-_TEMPLATE_NAME = re.compile(r"(?i)template|skeleton|[._]te?mpl\b|\.in\.")
 _FIXTURE_NAME = re.compile(
     r"(?i)(?:^|/)(?:\w*_)?(?:tests?|testing|test_?data|fixtures?)/|(?:^|/)test_\w+\.py$"
 )
@@ -94,7 +94,7 @@ class Reporter:
         if is_fixture and not is_launch and source not in self.launched:
             self.skipped.append(Skipped(source.name, "a test's file, which no launch names"))
             return None
-        is_idle = is_fixture or source in self.spare or _TEMPLATE_NAME.search(name)
+        is_idle = is_fixture or source in self.spare or TEMPLATE_NAME.search(name)
         return problem.at_most_warning() if is_idle else problem
 
     def _name_in_folder(self, source: SourceText) -> str | None:
@@ -110,7 +110,11 @@ class Reporter:
         if problem.cause not in _CAUSED_BY_PLACEHOLDERS:
             return False
         place = problem.spans[0]
-        if Path(name).name in self.inputs.filled_in or _TEMPLATE_NAME.search(name):
+        if Path(name).name in self.inputs.filled_in or TEMPLATE_NAME.search(name):
+            return True
+        if self.inputs.replaced & set(
+            re.findall(r"(?<![\w$])(?<!\$\{)\w+\b(?!=)", place.whole_line.text)
+        ):
             return True
         if problem.cause == "bad-argument" and _uses_blank_variable(place):
             return True
@@ -143,9 +147,15 @@ def _follows_from(problem: LintProblem, broken: Iterable[SourceText]) -> bool:
 
 
 def _identity(problem: LintProblem) -> tuple[object, ...]:
-    """What two problems share if they are one. Advice on srun is given once for a file."""
+    """What two problems share if they are one.
+
+    Advice on srun is given once for a file, and so is each absent module.
+    """
     if problem.cause in _ONLY_WHEN_NAMED:
         return problem.cause, *(quote.file for quote in problem.evidence[:1])
+    if problem.cause == "module-not-found" and "folder" in problem.values:
+        missing = problem.values["folder"], problem.values["name"]
+        return *missing, *(quote.file for quote in problem.evidence[:1])
     return problem.cause, *problem.evidence[:1], *(span.start for span in problem.spans[:1])
 
 

@@ -49,6 +49,11 @@ HEALTHY = {
     },
     "a config that git ignores": {"run.sh": WITH_CONFIG, ".gitignore": "base.*", **CONFIGS},
     "a config to be copied": {"run.sh": WITH_CONFIG, "configs/base.yaml.example": "", **CONFIGS},
+    "a config made from a template": {
+        "run.sh": WITH_CONFIG,
+        "configs/template.yaml": "",
+        **CONFIGS,
+    },
     "a config that is written": {"run.sh": f"{LAUNCH} --save_config configs/a.yaml", **CONFIGS},
     "a config after a key": {"run.sh": f"{LAUNCH} config=configs/large.yaml", **CONFIGS},
     "a config at an address": {"run.sh": f"{LAUNCH} --config s3://b/large.yaml", **CONFIGS},
@@ -243,3 +248,34 @@ def test_a_synced_log_in_one_hook_is_not_matched_by_another_hook():
 def test_a_group_whose_members_depend_on_the_caller(code, differs):
     files = script(ddp_script(code).replace(", timeout=timedelta(seconds=60)", ""))
     assert found(files) == [("collective-mismatch", "warning")] * differs
+
+
+def test_an_absent_module_is_reported_once_for_a_file():
+    files = script("from a.c import x\nfrom a.c import y", a____init__="", a__b="")
+    assert found(files) == [("module-not-found", "error")]
+
+
+def test_one_test_of_the_rank_is_one_finding():
+    code = ddp_script("if rank == 0:\n    dist.barrier()\n    dist.all_reduce(total)")
+    assert found(script(code)) == [("collective-mismatch", "error")]
+
+
+@pytest.mark.parametrize(
+    ("python", "needs", "severity"),
+    [
+        ("python", "torch==1.12.1+cu116", "note"),
+        ("python", "torch>=1.9,<2.0", "note"),
+        ("python", "Tested with PyTorch 1.10.", "note"),
+        ("python3.7", "", "note"),
+        ("python", "torch>=1.9", "error"),
+        ("python", "torch<2.4", "error"),
+        ("python", "PyTorch 1.12 or later, or PyTorch 1.13.1+", "error"),
+    ],
+)
+def test_the_old_flag_for_the_local_rank_is_right_for_an_old_torch(python, needs, severity):
+    files = {
+        "run.sh": f"{python} -m torch.distributed.launch app/train.py",
+        "app/train.py": f"{PARSER}parser.add_argument('--local_rank')\nparser.parse_args()",
+        "requirements.txt": needs,
+    }
+    assert [each.severity for each in lint_files(files, paths=["."]).findings] == [severity]

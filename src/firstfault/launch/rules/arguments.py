@@ -6,6 +6,7 @@ import argparse
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from firstfault.launch.configs.tree import MalformedError
@@ -13,7 +14,7 @@ from firstfault.launch.job import JobSpec
 from firstfault.launch.python.libraries import declarations, flags_of
 from firstfault.launch.python.statements import read_script
 from firstfault.launch.python.values import Call, TrainingScript
-from firstfault.launch.rules.problem import LintProblem, Problems, closest_name, error
+from firstfault.launch.rules.problem import LintProblem, Problems, closest_name, error, note
 from firstfault.launch.text import Word, split_at_unknowns
 from firstfault.model.errors import InputError
 
@@ -102,7 +103,10 @@ def local_rank_flag(job: JobSpec) -> Problems:
             spans = own.arguments[0].span if own else parse.span, launch.span
             right = '"--local-rank", "--local_rank"' if own and len(own.arguments) == 1 else None
             is_wrong = is_strict and is_whole and parse.surely_runs
-            yield error(wording, *spans, suggest=right, certain=is_wrong)
+            if passed == "--local-rank" and _may_have_old_torch(job):
+                yield note(wording, *spans, suggest=right)
+            else:
+                yield error(wording, *spans, suggest=right, certain=is_wrong)
     elif launch.launcher == "torchrun" and own and job.shares_node is not False:
         is_given = any("local" in word.text and "rank" in word.text for word in launch.script_words)
         is_required = own.constant("required", False) is True
@@ -113,6 +117,14 @@ def local_rank_flag(job: JobSpec) -> Problems:
         )
         if is_needed and not is_given:
             yield error("local-rank-argument/torchrun", own.span, launch.span, certain=is_required)
+
+
+def _may_have_old_torch(job: JobSpec) -> bool:
+    """Whether the job is meant for a PyTorch before 2.0, which needs Python 3.8."""
+    project, script = job.surroundings.project, job.script
+    if re.search(r"python3\.[5-7]$", job.launch.python or ""):
+        return True
+    return bool(project and script and project.asks_for_old_torch(Path(script.source.name)))
 
 
 class _RefusedError(Exception):

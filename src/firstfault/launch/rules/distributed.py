@@ -10,7 +10,7 @@ from firstfault.launch.commands.options import word_set
 from firstfault.launch.job import JobSpec
 from firstfault.launch.python import libraries
 from firstfault.launch.python.values import Call, Loop, LoopExit, is_some_ranks_only
-from firstfault.launch.rules.problem import Problems, error, warning
+from firstfault.launch.rules.problem import LintProblem, Problems, error, warning
 from firstfault.launch.text import Span
 
 _GROUP_MAKERS = ("Accelerator", "PartialState", "init_process_group", "init_distributed")
@@ -125,6 +125,7 @@ def collective_on_some_ranks(job: JobSpec) -> Problems:
             calls += [c for c in job.calls if not c.is_run and c.reach[0] == c.reach[1]]
         return set(map(_operation, calls)), may_hide
 
+    found: dict[Span | None, LintProblem] = {}
     for call in (each for each in uneven if is_some_ranks_only(each.reach)):
         always = _always_waits(call, job)
         if not always and not _waits_when_sharded(call, job):
@@ -142,7 +143,12 @@ def collective_on_some_ranks(job: JobSpec) -> Problems:
         is_stage_known = call.method != "save_16bit_model" or job.zero_stage == 3
         waits = always or (call.surely_runs and is_stage_known)
         is_wrong = call.is_run and waits and not job.script.is_partial and not call.is_optional
-        yield error(wording, call.span, call.guard, certain=is_wrong, call=call.method)
+        problem = error(wording, call.span, call.guard, certain=is_wrong, call=call.method)
+        # One test is one mistake, however many collectives it guards.
+        first = found.setdefault(call.guard or call.span, problem)
+        if is_wrong and first.severity != "error":
+            found[call.guard or call.span] = problem
+    yield from found.values()
 
 
 def groups_differ(job: JobSpec) -> Problems:
