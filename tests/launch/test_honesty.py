@@ -103,3 +103,27 @@ def test_setting_up_the_shell_hides_nothing():
 
 def test_check_and_run_do_not_guess_what_an_unknown_program_starts():
     assert read_launch(["bash", "-c", "boxed torchrun t.py"], {}).launcher == "other"
+
+
+def test_a_shell_script_with_an_unknown_launcher_is_listed():
+    files = {"a.sh": "source env.sh\ntorchrun t.py", "b.sh": "herd fit t.py", "env.sh": "A=1"}
+    report = lint_files(files, paths=["."])
+    assert report.passed == ("a.sh", "env.sh")
+    assert ("b.sh", "it names no launcher that lint knows") in report.skipped
+
+
+def test_a_script_has_not_passed_if_one_that_it_starts_was_not_read():
+    report = lint_files({"a.sh": "bash b.sh", "b.sh": "boxed torchrun t.py"}, paths=["a.sh"])
+    assert report.passed == ()
+    assert ("a.sh", "it leads to b.sh, which was not read in full") in report.skipped
+
+
+def test_a_launch_that_fails_in_another_file_has_not_passed():
+    files = {"a.sh": "torchrun t.py", "t.py": "import m", "m.py": "from n import x", "n.py": ""}
+    report = lint_files(files, paths=["."])
+    assert (serious(report), report.passed) == ([("import-failed", "error")], ())
+
+
+def test_popd_returns_to_the_folder_of_the_script():
+    files = {"a.sh": "pushd /\npopd\ntorchrun trian.py", "train.py": ""}
+    assert serious(lint_files(files)) == [("script-not-found", "error")]

@@ -150,6 +150,7 @@ class LintInputs:
     kinds: dict[SourceText, FileKind | None] = field(default_factory=dict)  # None: unrecognised
     roots: list[Path] = field(default_factory=list)  # the folders that were given
     skipped: list[Skipped] = field(default_factory=list)
+    passed_over: list[str] = field(default_factory=list)  # shell scripts with no sign of a launch
     filled_in: set[str] = field(default_factory=set)  # the names of templates that another fills in
     replaced: set[str] = field(default_factory=set)  # the placeholders that some `sed` replaces
 
@@ -207,6 +208,7 @@ def _add_folder(inputs: LintInputs, folder: Path) -> None:
         if kind and re.search(_LAUNCH_KEYWORDS.get(kind, ""), source.text):
             inputs.add(source, kind)
         else:
+            inputs.passed_over += [source.name] * (kind == "shell")
             inputs.files.forget(path)
     if len(inputs.kinds) == before:
         inputs.skipped.append(Skipped(str(folder), "holds no launch file"))

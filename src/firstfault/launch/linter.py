@@ -73,6 +73,8 @@ class Linter:
         self.problems, self.skipped = self.assembler.problems, self.assembler.skipped
         self.examined: set[SourceText] = set()
         self.partly_read: set[SourceText] = set()
+        self.followed: set[SourceText] = set()  # every shell script that was entered
+        self.job_problems: list[tuple[JobSpec, list[LintProblem]]] = []
         configs = inputs.of_kind("accelerate")
         if len(configs) == 1 and not inputs.roots:
             self.files.accelerate_default = configs[0]
@@ -106,7 +108,15 @@ class Linter:
         )
         problems = reporter.reportable(self.problems, ignored)
         self.skipped += reporter.skipped
-        return self._findings(problems, causes)
+        # A launch has not passed if it fails in another file, such as a module that it imports.
+        failing = {
+            source
+            for job, found in self.job_problems
+            if reporter.has_error(found, ignored)
+            for source in job.sources
+            if source in self.followed or (job.script and source is job.script.source)
+        }
+        return self._findings(problems, causes, failing)
 
     def _spare(self, used: set[SourceText]) -> set[SourceText]:
         """The configs that no job uses, unless the inputs hold nothing but one config."""
@@ -143,7 +153,12 @@ class Linter:
     def _jobs_in(self, trace: ShellTrace) -> Iterator[JobSpec]:
         """The job of each launch in the trace. Records the problems of its scripts too."""
         self.examined.update(trace.scripts if trace.launches else ())
+        self.followed.update(trace.scripts)
         self.partly_read.update(span.source for span in trace.unread)
+        holders = [span.source for span in trace.unread]
+        if holders and trace.scripts and trace.scripts[0] not in holders:
+            why = f"it leads to {holders[0].name}, which was not read in full"
+            self.skipped.append(Skipped(trace.scripts[0].name, why))
         self.problems += trace_problems(trace)
         for span, why in list(trace.unread.items())[:3]:
             self.skipped.append(
@@ -221,7 +236,9 @@ class Linter:
 
     def _check_job(self, job: JobSpec) -> None:
         self.examined.update(job.sources)
-        self.problems += _job_problems(job)
+        problems = _job_problems(job)
+        self.problems += problems
+        self.job_problems.append((job, problems))
 
     def _check_unused_files(self) -> None:
         """Check, each by itself, the files that belong to no job."""
@@ -267,15 +284,20 @@ class Linter:
         why = "not an accelerate or DeepSpeed config, a hostfile, a job manifest or a script"
         self.skipped.append(Skipped(source.name, why if source.text.strip() else "it is empty"))
 
-    def _findings(self, problems: Sequence[LintProblem], causes: Mapping[str, Cause]) -> Findings:
+    def _findings(
+        self, problems: Sequence[LintProblem], causes: Mapping[str, Cause], failing: set[SourceText]
+    ) -> Findings:
         findings = []
         for problem in problems:
             script = self.assembler.scripts.get(problem.spans[0].source) if problem.spans else None
             function = script.function_at(problem.spans[0]) if script else ""
             findings.append(problem.finding(causes, function))
         missing = map(Skipped._make, self.files.missing.items())
-        skipped = tuple(dict.fromkeys([*self.inputs.skipped, *self.skipped, *missing]))
-        passed = {source.name for source in self.examined - self.partly_read}
+        followed = {source.name for source in self.followed | self.inputs.kinds.keys()}
+        unread = (name for name in self.inputs.passed_over if name not in followed)
+        others = (Skipped(name, "it names no launcher that lint knows") for name in unread)
+        skipped = tuple(dict.fromkeys([*self.inputs.skipped, *self.skipped, *missing, *others]))
+        passed = {source.name for source in self.examined - self.partly_read - failing}
         passed -= {quote.file for problem in problems for quote in problem.evidence}
         passed -= {each.what for each in skipped}
         return Findings(tuple(findings), skipped, tuple(sorted(passed)))

@@ -32,8 +32,8 @@ _BRINGS_FILES = re.compile(
 )
 # A version 1.x, and not a lower bound: `torch==1.8.0`, `pytorch=1.7`, `PyTorch 1.8.1`, `torch<2`.
 _OLD_TORCH = re.compile(
-    r"(?i)\b(?:py)?torch(?: *(?:[=~<]=|=)? *v?1\.\d+(?:\.\d+)?(?!\.?\d)|[>=,. \d]*< *2(?:\.0)*(?![\d.]))"
-    r"(?!\+(?!c)| (?:or|and) )"
+    r"(?i)\b(?:py)?torch(?: *(?:[=~<]=|=)? *v?1\.\d+(?:\.\d+)?(?!\.?\d)"
+    r"|[>=,. \d]*< *2(?:\.0)*(?![\d.]))(?!\+(?!c)| (?:or|and) )"
 )
 _SAYS_VERSIONS = re.compile(r"(?i)(?:requirements|environment|readme|install).*|setup\.py")
 

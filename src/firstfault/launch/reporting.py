@@ -73,6 +73,11 @@ class Reporter:
                 distinct.setdefault(_identity(problem), problem)
         return list(distinct.values())
 
+    def has_error(self, problems: Iterable[LintProblem], ignored: Collection[str]) -> bool:
+        """Whether one of the problems is an error that the user has not chosen to ignore."""
+        errors = (each for each in problems if each.severity == "error")
+        return any(e.cause not in ignored and not _is_ignored_by_comment(e) for e in errors)
+
     def _weighed(self, problem: LintProblem) -> LintProblem | None:
         """The problem as it is reported, or None if it is not."""
         if self.is_paste and problem.cause in _CAUSED_BY_PASTING:

@@ -307,7 +307,10 @@ def run_builtin(name: str, arguments: Sequence[Word], state: ShellState) -> bool
         if "--" in texts:
             state.arguments = list(arguments[texts.index("--") + 1 :])
     elif name in ("cd", "pushd") and arguments:
+        state.pushed += ((state.folders, state.whereabouts),) * (name == "pushd")
         _change_folder(arguments[-1], state)
+    elif name == "popd" and state.pushed and not arguments:
+        (state.folders, state.whereabouts), state.pushed = state.pushed[-1], state.pushed[:-1]
     elif name in ("cd", "popd"):
         state.whereabouts = "lost"
     elif name in ("exit", "return", "break", "continue"):

@@ -72,6 +72,7 @@ class ShellState:
     ended: bool = False
     script: Path | None = None  # the file that is running, if its path is what `$0` gives
     whereabouts: Whereabouts = "guessed"
+    pushed: tuple[tuple[tuple[Path, ...], Whereabouts], ...] = ()  # what each `popd` returns to
     tested: set[str] = field(default_factory=set)  # file names; all shells of a trace share it
     has_unseen_variables: bool = False  # code that could not be read may have exported any
 
@@ -170,6 +171,7 @@ class ShellState:
         kinds = {branch.whereabouts for branch in live}
         is_known = kinds == {"known"} and len(self.folders) == 1
         self.whereabouts = "lost" if "lost" in kinds else "known" if is_known else "guessed"
+        self.pushed = live[0].pushed if all(b.pushed == live[0].pushed for b in live) else ()
         if any(branch.arguments is not self.arguments for branch in live):
             self.arguments = None
 
