@@ -146,6 +146,19 @@ class Surroundings(NamedTuple):
             os.path.relpath(meant, start) if meant else None,
         )
 
+    def respelt(self, name: str) -> str | None:
+        """The path of a file that differs from the absent `name` in case or punctuation only."""
+        project, path = self.project, Path(name)
+        if not project or not _PLAIN_PATH.fullmatch(name) or not path.suffix:
+            return None
+        if path.name in self.tested or self._may_be_made(path):
+            return None
+        places = [folder / path for folder in self.folders]
+        if any(os.path.lexists(each) or project.is_left_out(each) for each in places):
+            return None
+        paths = (os.path.relpath(f, at) for f in project.named(path.name) for at in self.folders)
+        return next((each for each in paths if _spelling(each) == _spelling(name)), None)
+
     def _may_be_made(self, path: Path) -> bool:
         """Whether an earlier command may make the file, or bring its folder."""
         commands = (
@@ -154,6 +167,11 @@ class Surroundings(NamedTuple):
             if words[0].text not in _ONLY_LOOK
         )
         return any(path.name in text or _BRINGS_FILES.search(text) for text in commands)
+
+
+def _spelling(path: str) -> str:
+    """The path without case and punctuation, but for each step to a parent."""
+    return re.sub(r"[./_-]", "", os.path.normpath(path).replace("../", "^")).lower()
 
 
 def _may_have_moved(place: Path, namesakes: Sequence[Path]) -> bool:

@@ -62,9 +62,8 @@ class Reporter:
         self, problems: Collection[LintProblem], ignored: Collection[str]
     ) -> list[LintProblem]:
         """The problems to report, each once and the most serious first."""
-        broken = {
-            p.spans[0].source for p in problems if p.cause == "shell-syntax-error" and p.spans
-        }
+        errors = (p for p in problems if p.cause == "shell-syntax-error" and p.severity == "error")
+        broken = {p.spans[0].source for p in errors if p.spans}
         weighed = (self._weighed(each) for each in problems if not _follows_from(each, broken))
         # Several launches can lead to one line, or to one variable of our own environment.
         distinct: dict[object, LintProblem] = {}

@@ -56,6 +56,40 @@ CASES = [
         {"job.sh": sbatch("-N1", "srun bash «task¦tasks».sh"), "tasks.sh": "torchrun t.py"},
     ),
     launched(
+        "a module without -m",
+        "script-not-found/module",
+        "«¦-m »tools.train",
+        {"tools/train.py": ""},
+    ),
+    launched(
+        "a misspelt folder in any argument",
+        "file-not-found/absent",
+        "train.py --prompts «sets/Small-v1¦sets/small_v1»/all.txt",
+        {"train.py": "", "sets/small_v1/all.txt": ""},
+        severity="warning",
+    ),
+    launched(
+        "a flag that a returned parser lacks",
+        "bad-argument/not-in-script",
+        "train.py --«depth¦layers» 2",
+        {
+            "train.py": "from flags import make\nparser = make()\nparser.parse_args()",
+            "flags.py": text(
+                """
+                import argparse
+                def other():
+                    parser = argparse.ArgumentParser()
+                    parser.add_argument("--depth")
+                    return parser
+                def make():
+                    parser = argparse.ArgumentParser()
+                    parser.add_argument("--layers")
+                    return parser
+                """
+            ),
+        },
+    ),
+    launched(
         "renamed config",
         "file-not-found/absent",
         "train.py --config configs/«base¦large».yaml",

@@ -73,6 +73,46 @@ CASES = [
         {"run.sh": "if true; then\n  torchrun train.py\n«done¦fi»\n"},
     ),
     Case(
+        "no space before double brackets",
+        "shell-syntax-error/bash",
+        {"run.sh": 'if [[ $GPU == *"H100"*«¦ »]]; then\n  torchrun train.py\nfi\n'},
+    ),
+    *(
+        Case(name, wording, {"run.sh": script}, severity="warning")
+        for name, wording, script in [
+            (
+                "no space before a bracket",
+                "shell-syntax-error/bracket",
+                'if [ "$MODE" = "fast"«¦ »]; then torchrun train.py; fi',
+            ),
+            (
+                "no space after a bracket",
+                "shell-syntax-error/bracket",
+                "[«¦ »$NODES -gt 1 ] && torchrun train.py",
+            ),
+            (
+                "an interpolation that the shell sees",
+                "shell-syntax-error/substitution",
+                """torchrun train.py «"out=${paths.root}/a"¦'out=${paths.root}/a'»""",
+            ),
+            (
+                "arithmetic in single parentheses",
+                "shell-syntax-error/arithmetic",
+                "RANKS=«$($NODES * 8)¦$(($NODES * 8))»\ntorchrun train.py",
+            ),
+            (
+                "a quoted option that is cut off",
+                "broken-line-continuation/cut",
+                "torchrun train.py --lr 1«¦ \\»\n  '--name=a b'",
+            ),
+            (
+                "an option that is cut off from another launcher",
+                "broken-line-continuation/cut",
+                "axolotl train a.yaml«¦ \\»\n  --lr 1",
+            ),
+        ]
+    ),
+    Case(
         "dos line ends",
         "not-executable/dos-line-ends",
         {"job.sh": "#!/bin/bash«\r¦»\n#SBATCH -N1\ntorchrun train.py"},

@@ -16,6 +16,16 @@ LAUNCH = "torchrun --nproc-per-node 2 train.py"
 CONFIGS = {"train.py": "", "configs/large.yaml": ""}
 WITH_CONFIG = f"{LAUNCH} --config configs/base.yaml"
 PARSER = "import argparse\nparser = argparse.ArgumentParser()\nparser.add_argument('--lr')\n"
+MAKER = text(
+    """
+    import argparse
+    def make():
+        p = argparse.ArgumentParser()
+        p.add_argument('--lr')
+        {}
+        return p
+    """
+)
 ON_FIRST_GPU = ddp_script("import boot\nboot.up()\nDDP(torch.nn.Linear(1, 1).cuda())").replace(
     "gloo", "nccl"
 )
@@ -126,6 +136,25 @@ HEALTHY = {
             before="if options.spread:\n model = X.from_pretrained('m', device_map='auto')"
         )
     ),
+    "interpolations that the shell does not see": script(
+        "", """'a=${b.c}' d=\\${b.c} "e=\\${b.c}" ${f%.*} # ${b.c}\ncat <<'E'\n${b.c}\nE"""
+    ),
+    "brackets that are no test": script(
+        "", """ids=[0, 1]\n[ "${a[0]}" = "b]" ] && echo [a ]; [ $a = b[12] ] || true"""
+    ),
+    "an output named like a file": {**script("", "--out_file Runs/a.json"), "runs/a.json": ""},
+    "data of another run": {**script("", "--data run2/a.json"), "run1/a.json": ""},
+    "a flag of an imported parser": script(
+        "from a import make\np = make()\np.add_argument('--n')\np.parse_args()",
+        "--lr 1 --n 2",
+        a=MAKER.format(""),
+    ),
+    **{
+        f"an imported parser that goes on with {more}": script(
+            "from a import make\nmake().parse_args()", "--n 2", a=MAKER.format(more)
+        )
+        for more in ("extend(p)", "[p.add_argument(f) for f in MORE]", "p = OTHER")
+    },
     "the default hostfile": {"run.sh": "deepspeed --num_nodes 2 train.py"},
     "a gpu chosen by a module": script(ON_FIRST_GPU, boot="def up(): torch.cuda.set_device(local)"),
     "a gpu chosen by a package": script(ON_FIRST_GPU),

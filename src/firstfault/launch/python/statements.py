@@ -79,7 +79,7 @@ def read_script(
     try:
         reader.run(parse_python(source).body)
         if then_call and (function := reader.frames[0].get(then_call, Value()).definition):
-            reader.enter(function, Call("", "", None))
+            reader.script.result = reader.enter(function, Call("", "", None))
         reader.run_uncalled_functions()
     except RecursionError:
         raise InputError(f"{source.name}: too deeply nested to follow") from None

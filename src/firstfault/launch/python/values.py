@@ -162,6 +162,7 @@ class TrainingScript:
     imports: set[str] = field(default_factory=set)  # top-level names
     sure_import_lines: set[int] = field(default_factory=set)  # where a failure ends the script
     variables: dict[str, Value] = field(default_factory=dict)  # what it surely puts in os.environ
+    result: Value | None = None  # of the function that is called after the import, if one is
     is_partial: bool = False  # too long to follow every call
 
     def calls_to(self, *methods: str) -> list[Call]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from firstfault.launch.configs.tree import MalformedError
 from firstfault.launch.job import JobSpec
-from firstfault.launch.python.libraries import declarations, flags_of
+from firstfault.launch.python.libraries import flags_of
 from firstfault.launch.python.statements import read_script
 from firstfault.launch.python.values import Call, TrainingScript
 from firstfault.launch.rules.problem import LintProblem, Problems, closest_name, error, note
@@ -22,6 +22,7 @@ _DEEPSPEED_FLAGS = {"deepspeed": 0, "deepscale": 0, "deepspeed_config": 1, "deep
 _SWITCHES = ("store_true", "store_false", "store_const", "append_const", "count", "version", "help")
 _PLAIN_KEYWORDS = {"prog", "description", "usage", "epilog", "formatter_class", "add_help"}
 _USES_ARGV = re.compile(r"len\(sys\.argv|import .*\bargv|sys\.argv(?!\)|\[0\]|\[1:\]\))")
+_CHANGES_PARSER = re.compile(r"add_subparsers|\.register\(|_actions\b")
 _MANY = re.compile(r"(?i)[@*]|args|opt|flags|extra")
 MOST_FLAGS = 3  # reported for one launch
 
@@ -29,6 +30,7 @@ MOST_FLAGS = 3  # reported for one launch
 class ScriptParser(NamedTuple):
     """A script's one `parse_args` call, and the `add_argument` calls on its parser."""
 
+    made: Call  # to ArgumentParser
     parse: Call
     declared: list[Call]
     is_whole: bool  # the parser has no other arguments, and reads the command line as it stands
@@ -44,14 +46,23 @@ def _reads_command_line(parse: Call) -> bool:
     )
 
 
-def _parser_of(script: TrainingScript) -> ScriptParser | None:
-    parses = [
-        c for c in script.calls_to("parse_args", "parse_known_args") if _reads_command_line(c)
+def _parse_call(script: TrainingScript) -> Call | None:
+    """The script's one call that parses the command line."""
+    calls = script.calls_to("parse_args", "parse_known_args")
+    parses = list(filter(_reads_command_line, calls))
+    return parses[0] if len({call.span for call in parses}) == 1 else None
+
+
+def _additions(script: TrainingScript, made: Call, code: str) -> tuple[list[Call], set[str], bool]:
+    """The declarations on the parser `made`, the functions that get it, and whether that is all.
+
+    `code` is the part of the script in which the parser can be reached.
+    """
+    declared = [
+        call
+        for call in script.calls_to("add_argument")
+        if call.receiver and made in set(call.receiver.origins())
     ]
-    made = parses[0].receiver.made_by("ArgumentParser") if parses and parses[0].receiver else None
-    if len({call.span for call in parses}) != 1 or not made or made.bases:
-        return None
-    declared = declarations(script, parses[0].receiver)
     takers = {
         call.name
         for call in script.calls
@@ -59,14 +70,25 @@ def _parser_of(script: TrainingScript) -> ScriptParser | None:
         if made in set(value.origins())
     }
     is_whole = takers <= {"deepspeed.add_config_arguments"} and not script.is_partial
-    is_whole &= made.name == "argparse.ArgumentParser" and "parents" not in made.keywords
-    is_whole &= len(declared) == len(script.calls_to("add_argument"))
     # Calls in a comprehension or a lambda are not followed.
-    written = re.findall(r"(?m)^[^#\n]*\.add_argument\b", script.source.text)
+    written = re.findall(r"(?m)^[^#\n]*\.add_argument\b", code)
     is_whole &= len(written) == len({call.span for call in declared})
     is_whole &= all(c.complete and ... not in (a.constant for a in c.arguments) for c in declared)
-    is_whole &= not _USES_ARGV.search(script.source.text)
-    return ScriptParser(parses[0], declared, is_whole, bool(takers))
+    return declared, takers, is_whole and not _USES_ARGV.search(code)
+
+
+def _is_plain(made: Call) -> bool:
+    return made.name == "argparse.ArgumentParser" and "parents" not in made.keywords
+
+
+def _parser_of(script: TrainingScript) -> ScriptParser | None:
+    parse = _parse_call(script)
+    made = parse.receiver.made_by("ArgumentParser") if parse and parse.receiver else None
+    if not parse or not made or made.bases:
+        return None
+    declared, takers, is_whole = _additions(script, made, script.source.text)
+    is_whole &= _is_plain(made) and len(declared) == len(script.calls_to("add_argument"))
+    return ScriptParser(made, parse, declared, is_whole, bool(takers))
 
 
 def _imported_parser(job: JobSpec) -> ScriptParser | None:
@@ -75,13 +97,34 @@ def _imported_parser(job: JobSpec) -> ScriptParser | None:
         is_bare = call.is_imported and call.surely_runs and not (call.arguments or call.keywords)
         module = call.name.rpartition(".")[0]
         source = job.modules.source_of(module) if job.modules and is_bare else None
-        if source and ".parse_args()" in source.text:
+        if source and job.script and "ArgumentParser(" in source.text:
             with suppress(MalformedError, InputError):
                 script = read_script(source, then_call=call.method)
                 found = _parser_of(script)
                 if found and found.parse.surely_runs:
                     return found
+                if found := _returned_parser(job.script, call, script):
+                    return found
     return None
+
+
+def _returned_parser(
+    script: TrainingScript, call: Call, module: TrainingScript
+) -> ScriptParser | None:
+    """The parser that the script gets from `call` into `module`, may add to, and then uses."""
+    parse = _parse_call(script)
+    if not parse or not parse.receiver or parse.receiver.call is not call:
+        return None
+    made = module.result.call if module.result else None
+    body = next((span for span, name in module.functions if name == call.method), None)
+    if not made or not made.span or not body or not body.start < made.span.start < body.end:
+        return None
+    if not _is_plain(made) or _CHANGES_PARSER.search(body.text):
+        return None
+    first, takers, is_whole = _additions(module, made, body.text)
+    more, more_takers, is_more_whole = _additions(script, call, script.source.text)
+    has_deepspeed_flags = bool(takers | more_takers)
+    return ScriptParser(made, parse, first + more, is_whole and is_more_whole, has_deepspeed_flags)
 
 
 def local_rank_flag(job: JobSpec) -> Problems:
@@ -90,7 +133,7 @@ def local_rank_flag(job: JobSpec) -> Problems:
     found = _parser_of(job.script) if job.script and launch.has_launcher else None
     if not found:
         return
-    parse, declared, is_whole, _ = found
+    _, parse, declared, is_whole, _ = found
     own = next((c for c in declared if {"--local_rank", "--local-rank"} & {*flags_of(c)}), None)
     passed = wording = ""
     if launch.launcher == "torch.distributed.launch" and launch.options.lacks("use_env"):
@@ -158,8 +201,8 @@ def _converter(declaration: Call) -> Callable[[str], str]:
 
 def _rebuilt(found: ScriptParser, *, sees_all: bool) -> _Parser | None:
     """A parser that refuses no more than the script's, or None if that cannot be made."""
-    made = found.parse.receiver.made_by("ArgumentParser") if found.parse.receiver else None
-    if not made or not made.complete or made.keywords.keys() - _PLAIN_KEYWORDS - {"allow_abbrev"}:
+    made = found.made
+    if not made.complete or made.keywords.keys() - _PLAIN_KEYWORDS - {"allow_abbrev"}:
         return None
     abbreviates = made.constant("allow_abbrev", True) is not False
     parser = _Parser(add_help=False, allow_abbrev=abbreviates, conflict_handler="resolve")
@@ -215,7 +258,7 @@ def refused_arguments(job: JobSpec) -> Problems:
     found = _parser_of(job.script) if has_own else _imported_parser(job)
     if not found or not found.is_whole or not found.parse.surely_runs:
         return
-    if re.search(r"add_subparsers|\.register\(|_actions\b", job.code):
+    if _CHANGES_PARSER.search(job.code):
         return
     parser = _rebuilt(found, sees_all=launch.options.complete and not _may_be_flags(words))
     if not parser:

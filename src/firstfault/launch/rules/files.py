@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from firstfault.launch.commands.options import word_set
 from firstfault.launch.inputs import path_key
@@ -12,11 +13,12 @@ from firstfault.launch.job import JobSpec
 from firstfault.launch.project import Absence, Surroundings
 from firstfault.launch.python.libraries import is_in_other_file
 from firstfault.launch.python.values import Call, Value
-from firstfault.launch.rules.problem import LintProblem, Problems, error
+from firstfault.launch.rules.problem import LintProblem, Problems, error, warning
 from firstfault.launch.text import Span, Word
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".json", ".gin", ".py")
 _CONFIG_FLAG = re.compile(r"config|--(?!.*(?:out|save|dump)).*(?:config|cfg|recipe|deepspeed).*")
+_OUTPUT_FLAG = re.compile("out|save|dump|log|result")
 _READERS = word_set("open io.open omegaconf.OmegaConf.load toml.load")
 _MAY_WRITE = re.compile("open|write|save|dump|to_|copy|move|download|retrieve|touch")
 
@@ -120,10 +122,26 @@ def inputs(job: JobSpec) -> Problems:
             yield _not_found("file-not-found/absent", word.text, word.span, absence)
 
 
+def misspelt_folders(job: JobSpec) -> Problems:
+    """Find any argument that would name a file of the project, but for its folder's spelling."""
+    words = job.launch.script_words
+    given = [job.launch.options.get("hostfile")]
+    for before, word in pairwise(words):
+        flag, value = word.partition("=") if "=" in word.text else (before, word)
+        given += [] if _OUTPUT_FLAG.search(flag.text) else [value]
+    for word in filter(None, given):
+        is_relative = word.known and "/" in word.text[1:] and not word.text.startswith("/")
+        meant = job.surroundings.respelt(word.text) if is_relative else None
+        if meant and word.span and path_key(word) not in job.written:
+            right = meant if word.span.text == word.text else None
+            values = {"path": word.text, "hint": hint(meant)}
+            yield warning("file-not-found/absent", word.span, suggest=right, **values)
+
+
 def _may_write_files(words: Sequence[Word], job: JobSpec) -> bool:
     """Whether an earlier command runs another program of the user's."""
     programs = {word.text for word in words if word.text.endswith(".py") or word.text == "-m"}
     return bool(programs - {job.launch.script})
 
 
-RULES = (script, inputs)
+RULES = (script, inputs, misspelt_folders)

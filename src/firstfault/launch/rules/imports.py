@@ -39,6 +39,18 @@ def started_module(job: JobSpec) -> Problems:
         yield _absent_module(word.span, launch.script, name, folder)
 
 
+def module_as_script(job: JobSpec) -> Problems:
+    """Find a module's dotted name that is started without `-m`."""
+    launch = job.launch
+    name = "" if launch.is_module or "no_python" in launch.options else launch.script or ""
+    if not re.fullmatch(r"\w+(?:\.\w+)+", name) or name.endswith(".py") or launch.options.unknown:
+        return
+    folders = job.folders if launch.options.complete else ()
+    is_module = any(os.path.lexists(each / f"{name.replace('.', '/')}.py") for each in folders)
+    if is_module and not any(os.path.lexists(each / name) for each in folders):
+        yield error("script-not-found/module", launch.script_words[0].span, module=name)
+
+
 def _is_package(folder: Path, module: str) -> bool:
     """Whether `module` is looked for there. A bare folder may share its name with a package."""
     names = names_in(folder)
@@ -164,4 +176,4 @@ def _defines(file: Path, names: set[str], module: str) -> bool:
     return names <= (names_bound_in(source_from(file.name, text)) or set())
 
 
-RULES = (started_module, imports)
+RULES = (started_module, module_as_script, imports)

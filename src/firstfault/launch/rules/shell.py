@@ -9,12 +9,21 @@ from firstfault.launch.commands.wrappers import program_name
 from firstfault.launch.rules.files import absent_script
 from firstfault.launch.rules.problem import Problems, closest_name, error, warning
 from firstfault.launch.shell.batch import BatchScript
-from firstfault.launch.shell.syntax import bare_placeholder, bash_syntax_error
+from firstfault.launch.shell.syntax import bare_placeholder, bash_syntax_error, find_in_code
 from firstfault.launch.shell.tracer import ShellTrace
-from firstfault.launch.text import Span, Word
+from firstfault.launch.text import SourceText, Span, Word
 
 _NUMBERS = ("nodes", "ntasks", "ntasks_per_node", "cpus_per_task", "gpus_per_node", "time", "mem")
 _ENOUGH_LOCKED_KB = 1 << 20
+_OPERAND = r"(?:\$\w+|\$\{\w+\}|\d+)"
+_TEST_START, _TEST_END = r"(?:^ *|\b(?:if|elif|while) +)", r" *(?:;|&&|\|\||\n\s*then\b)"
+# What `bash -n` accepts, and bash refuses once it gets there.
+_SLIPS = {
+    "shell-syntax-error/substitution": r"(?<!\$)(\$\{[A-Za-z_]\w*\.\w[^\s}]*\})",
+    "shell-syntax-error/arithmetic": rf"(\$\( *{_OPERAND}(?: +[-+*/] +{_OPERAND})+ *\))",
+    "shell-syntax-error/bracket": rf"{_TEST_START}"
+    rf"(\[ [^][\n;&|]*[^][\s]\]|\[\[?[$\w!-][^][\n;&|]* \]\]?){_TEST_END}",
+}
 
 
 def trace_problems(trace: ShellTrace) -> Problems:
@@ -25,6 +34,8 @@ def trace_problems(trace: ShellTrace) -> Problems:
             yield error("shell-syntax-error/placeholder", place, placeholder=place.text)
         elif not is_other_shell and (found := bash_syntax_error(source)):
             yield error("shell-syntax-error/bash", found[0], message=found[1])
+        elif not is_other_shell:
+            yield from _slips(source)
     for batch in trace.batches:
         # Warnings only: a copy on another machine often differs in just these ways.
         if batch.source.had_dos_line_ends:
@@ -37,6 +48,13 @@ def trace_problems(trace: ShellTrace) -> Problems:
         yield from absent_script(word, surroundings)
     for words in trace.commands if trace.launches else ():
         yield from _locked_memory(words)
+
+
+def _slips(source: SourceText) -> Problems:
+    """Warnings only: the line may never be reached, and most scripts go on after it."""
+    for wording, pattern in _SLIPS.items():
+        if place := find_in_code(pattern, source):
+            yield warning(wording, place, text=place.text)
 
 
 def _directives(batch: BatchScript) -> Problems:

@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 
 import tree_sitter
 import tree_sitter_bash
@@ -18,6 +18,7 @@ _REDIRECT = re.compile(r"(?:\d*|&)(?:<<<|>>|>&|<&|>\||[<>])(?!\()")
 IN_ANGLES = r"(?<![<\w$)])<[A-Za-z#](?:[\w .,:/'()|-]*[\w.)])?(?<! \d)>"
 _NO_CODE = re.compile(
     r"""(?ms)<<-? *['"]?(\w+).*?^\s*\1$|(?<!\S)#[^\n]*|"(?:\\.|[^"\\])*"|'[^']*'|\(\(.*?\)\)"""
+    r"|\\[^\n]"
 )
 
 
@@ -66,6 +67,25 @@ def bare_placeholder(source: SourceText) -> Span | None:
     return Span(source, *found.span()) if found else None
 
 
+def find_in_code(pattern: str, source: SourceText) -> Span | None:
+    """The first group of the first match, outside comments, here-documents and literal text."""
+    found = re.search(pattern, _code_of(source), re.MULTILINE)
+    return Span(source, *found.span(1)) if found else None
+
+
+@lru_cache(maxsize=8)
+def _code_of(source: SourceText) -> str:
+    """The text with all that is no code masked, but for the `${...}` in double quotes."""
+
+    def masked(found: re.Match[str]) -> str:
+        text = found[0]
+        if text[0] == '"' and not re.search(r"['`\\]|\$\(", text):
+            return re.sub(r"(\$\{[^\s}]*\})|.", lambda part: part[1] or "x", text, flags=re.DOTALL)
+        return (" " if text[0] in "#<" else "x") * len(text)
+
+    return _NO_CODE.sub(masked, source.text)
+
+
 def _run_bash_parser(text: str) -> tuple[int, str] | None:
     """The line and the message of `bash -n`, which runs nothing."""
     bash = shutil.which("bash")
@@ -84,7 +104,8 @@ def _run_bash_parser(text: str) -> tuple[int, str] | None:
     except (OSError, subprocess.TimeoutExpired):
         return None
     said = re.search(r"line (\d+): (?!warning)(.*)", done.stderr)
-    return (int(said[1]), said[2]) if done.returncode and said else None
+    # After an error in `[[ ]]` bash stops reading, and still exits with 0.
+    return (int(said[1]), said[2]) if said else None
 
 
 def end_of_group(text: str, start: int) -> int:

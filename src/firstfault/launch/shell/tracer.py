@@ -135,7 +135,7 @@ class _Tracer:
         self.active: list[object] = []  # the scripts and functions that are being followed
         self.commands_left = MOST_COMMANDS
         self.history: list[list[Word]] = []
-        self.last_launch: Word | None = None  # if the command before this one was a launch
+        self.last_launch: Word | None = None  # if the command before this one may be a launch
 
     def define(self, name: str, flow: ShellCode, body: Node) -> None:
         self.functions[name] = flow, body
@@ -217,7 +217,7 @@ class _Tracer:
             return True
         if keyword in ("test", "["):
             return evaluate_test(rest[:-1] if keyword == "[" else rest, state)
-        if previous and re.match(r"--[A-Za-z]", keyword):
+        if previous and re.match(r"""["']?--[A-Za-z]""", keyword):
             self.trace.stray_options.append(StrayOption(written[settings], previous))
             return None
         words = [word for each in written[settings:] for word in expand(each, state)]
@@ -300,7 +300,9 @@ class _Tracer:
             self.trace.reaches_other_nodes |= _may_reach_other_nodes(words, unwrapped)
             self.run_code(code, inner, object())
         elif is_other:
-            self._skip(statement.text.span or words[0].span, why_unread(unwrapped))
+            why = why_unread(unwrapped)
+            self._skip(statement.text.span or words[0].span, why)
+            self.last_launch = statement.text if why else None
             self.trace.reaches_other_nodes |= _may_reach_other_nodes(words, unwrapped)
         elif len(self.trace.launches) >= MOST_LAUNCHES:
             self.trace.has_more_launches = True
