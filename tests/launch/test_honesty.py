@@ -122,6 +122,7 @@ def test_a_launch_that_fails_in_another_file_has_not_passed():
     files = {"a.sh": "torchrun t.py", "t.py": "import m", "m.py": "from n import x", "n.py": ""}
     report = lint_files(files, paths=["."])
     assert (serious(report), report.passed) == ([("import-failed", "error")], ())
+    assert ("a.sh", "its launch fails in m.py") in report.skipped
 
 
 def test_popd_returns_to_the_folder_of_the_script():

@@ -19,6 +19,11 @@ TEMPLATES = {
         "fill.sh": 'sed "s/BATCH/4/" "$1"',
     },
     "python": {**FILLED, "go.py": "run('sbatch', input=open('job.sbatch').read().replace(a, b))"},
+    "a variable left empty": {
+        "run.sh": "TOKEN=''\ntorchrun t.py --token $TOKEN",
+        "t.py": "import argparse\np = argparse.ArgumentParser()\np.add_argument('--token')\n"
+        "p.parse_args()",
+    },
     "a variable left blank": {
         "run.sh": "MODEL= # its folder\ntorchrun t.py --model $MODEL",
         "t.py": "import argparse\np = argparse.ArgumentParser()\np.add_argument('--model')\n"

@@ -16,7 +16,7 @@ from firstfault.launch.inputs import LintInputs
 from firstfault.launch.job import JobSpec
 from firstfault.launch.manifests.jobs import ManifestReader
 from firstfault.launch.recognise import JSON_SUFFIXES, YAML_SUFFIXES, FileKind
-from firstfault.launch.reporting import Reporter
+from firstfault.launch.reporting import Reporter, first_fault
 from firstfault.launch.rules import (
     accelerate,
     arguments,
@@ -108,15 +108,23 @@ class Linter:
         )
         problems = reporter.reportable(self.problems, ignored)
         self.skipped += reporter.skipped
-        # A launch has not passed if it fails in another file, such as a module that it imports.
-        failing = {
-            source
-            for job, found in self.job_problems
-            if reporter.has_error(found, ignored)
-            for source in job.sources
-            if source in self.followed or (job.script and source is job.script.source)
-        }
-        return self._findings(problems, causes, failing)
+        self._skip_failing_scripts(problems, ignored)
+        return self._findings(problems, causes)
+
+    def _skip_failing_scripts(
+        self, reported: Sequence[LintProblem], ignored: Collection[str]
+    ) -> None:
+        """List the scripts whose launch fails in another file, such as a module that it imports."""
+        listed = {quote.file for problem in reported for quote in problem.evidence}
+        listed |= {each.what for each in self.skipped}
+        for job, problems in self.job_problems:
+            fault = first_fault(problems, ignored)
+            own = {job.script.source} if job.script else set()
+            for name in sorted({each.name for each in job.sources & self.followed | own} - listed):
+                if fault:
+                    why = f"its launch fails in {fault.source.name}"
+                    self.skipped.append(Skipped(name, why))
+                    listed.add(name)
 
     def _spare(self, used: set[SourceText]) -> set[SourceText]:
         """The configs that no job uses, unless the inputs hold nothing but one config."""
@@ -284,20 +292,18 @@ class Linter:
         why = "not an accelerate or DeepSpeed config, a hostfile, a job manifest or a script"
         self.skipped.append(Skipped(source.name, why if source.text.strip() else "it is empty"))
 
-    def _findings(
-        self, problems: Sequence[LintProblem], causes: Mapping[str, Cause], failing: set[SourceText]
-    ) -> Findings:
+    def _findings(self, problems: Sequence[LintProblem], causes: Mapping[str, Cause]) -> Findings:
         findings = []
         for problem in problems:
             script = self.assembler.scripts.get(problem.spans[0].source) if problem.spans else None
             function = script.function_at(problem.spans[0]) if script else ""
             findings.append(problem.finding(causes, function))
         missing = map(Skipped._make, self.files.missing.items())
-        followed = {source.name for source in self.followed | self.inputs.kinds.keys()}
-        unread = (name for name in self.inputs.passed_over if name not in followed)
+        read = {source.name for source in (*self.examined, *self.partly_read, *self.inputs.kinds)}
+        unread = (name for name in self.inputs.passed_over if name not in read)
         others = (Skipped(name, "it names no launcher that lint knows") for name in unread)
         skipped = tuple(dict.fromkeys([*self.inputs.skipped, *self.skipped, *missing, *others]))
-        passed = {source.name for source in self.examined - self.partly_read - failing}
+        passed = {source.name for source in self.examined - self.partly_read}
         passed -= {quote.file for problem in problems for quote in problem.evidence}
         passed -= {each.what for each in skipped}
         return Findings(tuple(findings), skipped, tuple(sorted(passed)))

@@ -72,11 +72,6 @@ class Reporter:
                 distinct.setdefault(_identity(problem), problem)
         return list(distinct.values())
 
-    def has_error(self, problems: Iterable[LintProblem], ignored: Collection[str]) -> bool:
-        """Whether one of the problems is an error that the user has not chosen to ignore."""
-        errors = (each for each in problems if each.severity == "error")
-        return any(e.cause not in ignored and not _is_ignored_by_comment(e) for e in errors)
-
     def _weighed(self, problem: LintProblem) -> LintProblem | None:
         """The problem as it is reported, or None if it is not."""
         if self.is_paste and problem.cause in _CAUSED_BY_PASTING:
@@ -137,11 +132,18 @@ class Reporter:
         )
 
 
+def first_fault(problems: Iterable[LintProblem], ignored: Collection[str]) -> Span | None:
+    """The place of the first error that the user has not chosen to ignore."""
+    errors = (each for each in problems if each.severity == "error" and each.spans)
+    heeded = (e for e in errors if e.cause not in ignored and not _is_ignored_by_comment(e))
+    return next((each.spans[0] for each in heeded), None)
+
+
 def _uses_blank_variable(place: Span) -> bool:
-    """Whether the line uses a variable that is left for the reader: `MODEL= # your model`."""
-    names = re.findall(r"\$\{?(\w+)", place.whole_line.text)
-    blanks = re.findall(r"""(?m)^(?:export )?(\w+)=(?: *$|(?:""|'')? +#)""", place.source.text)
-    return not set(blanks).isdisjoint(names)
+    """Whether a variable follows that is left for the reader: `MODEL= # your model`."""
+    found = re.match(r"""[ =]+"?\$\{?(\w+)""", place.source.text[place.end : place.whole_line.end])
+    blanks = re.findall(r"""(?m)^(?:export )?(\w+)=(?:""|'')?(?: *$| +#)""", place.source.text)
+    return bool(found and found[1] in blanks)
 
 
 def _follows_from(problem: LintProblem, broken: Iterable[SourceText]) -> bool:

@@ -308,3 +308,17 @@ def test_the_old_flag_for_the_local_rank_is_right_for_an_old_torch(python, needs
         "requirements.txt": needs,
     }
     assert [each.severity for each in lint_files(files, paths=["."]).findings] == [severity]
+
+
+@pytest.mark.parametrize(
+    "branch",
+    [
+        "if [[ $CUDA_VISIBLE_DEVICES == *,* ]]; then {}; fi",
+        "if [ ${{#CUDA_VISIBLE_DEVICES}} -lt 2 ]; then python train.py; else {}; fi",
+        "[[ $CUDA_VISIBLE_DEVICES =~ , ]] && {}",
+    ],
+)
+def test_no_finding_rests_on_a_value_that_may_rule_its_branch_out(branch):
+    script = f"export CUDA_VISIBLE_DEVICES=3\n{branch.format(LAUNCH)}\n"
+    assert found({"run.sh": script, "train.py": ""}) == []
+    assert found({"run.sh": script + LAUNCH}) == [("invalid-device-ordinal", "error")]

@@ -17,7 +17,13 @@ from typing import NamedTuple, Protocol
 from tree_sitter import Node
 
 from firstfault.launch.shell.syntax import parse, split_lines, tokens
-from firstfault.launch.shell.variables import ShellState, arithmetic, expand, expand_whole
+from firstfault.launch.shell.variables import (
+    ShellState,
+    ShellValue,
+    arithmetic,
+    expand,
+    expand_whole,
+)
 from firstfault.launch.text import BATCH_NODE_ID, PER_NODE, PROBABLY_EMPTY, UNKNOWN, Word
 
 MOST_ITERATIONS = 16  # of nested loops together; beyond that, one iteration stands for all
@@ -25,6 +31,8 @@ _SIMPLE = ("command", "declaration_command", "unset_command")
 _ASSIGNMENTS = ("variable_assignment", "variable_assignments")
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\[[^]]*\])?(\+?)=", re.ASCII)
 DECLARATIONS = ("export", "declare", "typeset", "local", "readonly")
+_COMPARES = re.compile(r"\s(?:[=!]?=|=~|-(?:eq|ne|[lg][te]))\s|\bgrep\b")
+_DOUBTED = Word.of(UNKNOWN)  # told from other unknowns by its identity
 _NUMERIC: dict[str, Callable[[int, int], bool]] = {
     f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
 }
@@ -143,9 +151,10 @@ class ShellCode:
             return self.run(right, state)
         passed_over = state.copy()
         self._note_per_task_test([left], passed_over)
+        doubted = self._doubt([left], passed_over)
         taken = passed_over.copy()
         second = self.run(right, taken)
-        state.join([taken, passed_over])
+        _join(state, [taken, passed_over], doubted)
         return second if second is not None and second != goes_on_after else None
 
     def _note_per_task_test(self, test: Iterable[Node], state: ShellState) -> None:
@@ -157,17 +166,31 @@ class ShellCode:
                 read = arithmetic(text, state.copy()).text
             state.on_some_tasks |= PER_NODE in read
 
+    def _doubt(self, test: Iterable[Node], state: ShellState) -> dict[str, ShellValue]:
+        """Hide the known variables that an undecided test compares, and return their values.
+
+        Such a value may be just what rules a branch out, so no finding there may rest on it.
+        """
+        text = " ".join(self.written(node).text for node in test)
+        names = re.findall(r"\$\{?#?(\w+)", text) if _COMPARES.search(text) else []
+        values = {name: state.variables.get(name) for name in names}
+        known = {n: v for n, v in values.items() if isinstance(v, Word) and v.known is not None}
+        state.variables.update(dict.fromkeys(known, _DOUBTED))
+        return dict(known)
+
     def _is_setup_command(self, node: Node) -> bool:
         return self.written(node).text.startswith(("cd ", "source ", ". ", "module ", "conda "))
 
     def _if_statement(self, node: Node, state: ShellState) -> None:
         clauses = [child for child in node.children if child.type in ("elif_clause", "else_clause")]
         own = [child for child in node.children if child not in clauses]
-        outcomes, rest = [], state.copy()
+        outcomes, rest, doubted = [], state.copy(), {}
         for children in (own, *(clause.children for clause in clauses)):
             then = next((at for at, child in enumerate(children) if child.type == "then"), 0)
             result = self.run_all(children[:then], rest)
             self._note_per_task_test(children[:then], rest)
+            if result is None:
+                doubted.update(self._doubt(children[:then], rest))
             if result is not False:
                 outcomes.append(rest.copy())
                 self.run_all(children[then:], outcomes[-1])
@@ -175,7 +198,8 @@ class ShellCode:
                 break
         else:
             outcomes.append(rest)
-        state.join(outcomes)
+        changed = assigned_in(self.written(node).text) if doubted else ()
+        _join(state, outcomes, {name: doubted[name] for name in doubted.keys() - changed})
 
     def _case_statement(self, node: Node, state: ShellState) -> None:
         subject = node.child_by_field_name("value")
@@ -237,6 +261,14 @@ class ShellCode:
         name, body = node.child_by_field_name("name"), node.child_by_field_name("body")
         if name and body:
             self.shell.define(self.written(name).text, self, body)
+
+
+def _join(state: ShellState, branches: list[ShellState], doubted: dict[str, ShellValue]) -> None:
+    """Join the branches, once each has the doubted values back that it has not changed."""
+    for branch in branches:
+        kept = (name for name in doubted if branch.variables.get(name) is _DOUBTED)
+        branch.variables.update({name: doubted[name] for name in kept})
+    state.join(branches)
 
 
 def _background(state: ShellState) -> ShellState:
