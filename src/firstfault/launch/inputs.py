@@ -36,6 +36,7 @@ _LAUNCH_KEYWORDS = {
     "python": r"torch\.distributed|import distributed|accelerate|deepspeed|Trainer|TrainingArg",
 }
 _FILE_NAME = re.compile(r"[\w.-]+\.(?:sh|bash|sbatch|slurm|sub|job|pbs|lsf|json|ya?ml)\b")
+_REPLACED = re.compile(r"""["' ;]s[/|#@]([A-Z][A-Z\d_]+)[/|#@]""")
 _FILLS_IN = re.compile(r"\.(?:format|replace|(?:safe_)?substitute|render)\(")
 
 
@@ -149,7 +150,9 @@ class LintInputs:
     kinds: dict[SourceText, FileKind | None] = field(default_factory=dict)  # None: unrecognised
     roots: list[Path] = field(default_factory=list)  # the folders that were given
     skipped: list[Skipped] = field(default_factory=list)
+    passed_over: list[str] = field(default_factory=list)  # shell scripts with no sign of a launch
     filled_in: set[str] = field(default_factory=set)  # the names of templates that another fills in
+    replaced: set[str] = field(default_factory=set)  # the placeholders that some `sed` replaces
 
     def add(self, source: SourceText, kind: FileKind | None) -> None:
         if source not in self.kinds:
@@ -201,9 +204,11 @@ def _add_folder(inputs: LintInputs, folder: Path) -> None:
             continue
         kind = kind_of(source.name, source.text)
         inputs.filled_in |= _templates_of(source, kind) - {path.name}
+        inputs.replaced.update(_REPLACED.findall(source.text) if kind == "shell" else ())
         if kind and re.search(_LAUNCH_KEYWORDS.get(kind, ""), source.text):
             inputs.add(source, kind)
         else:
+            inputs.passed_over += [source.name] * (kind == "shell")
             inputs.files.forget(path)
     if len(inputs.kinds) == before:
         inputs.skipped.append(Skipped(str(folder), "holds no launch file"))

@@ -16,7 +16,7 @@ from firstfault.launch.inputs import LintInputs
 from firstfault.launch.job import JobSpec
 from firstfault.launch.manifests.jobs import ManifestReader
 from firstfault.launch.recognise import JSON_SUFFIXES, YAML_SUFFIXES, FileKind
-from firstfault.launch.reporting import Reporter
+from firstfault.launch.reporting import Reporter, first_fault
 from firstfault.launch.rules import (
     accelerate,
     arguments,
@@ -73,6 +73,8 @@ class Linter:
         self.problems, self.skipped = self.assembler.problems, self.assembler.skipped
         self.examined: set[SourceText] = set()
         self.partly_read: set[SourceText] = set()
+        self.followed: set[SourceText] = set()  # every shell script that was entered
+        self.job_problems: list[tuple[JobSpec, list[LintProblem]]] = []
         configs = inputs.of_kind("accelerate")
         if len(configs) == 1 and not inputs.roots:
             self.files.accelerate_default = configs[0]
@@ -106,7 +108,23 @@ class Linter:
         )
         problems = reporter.reportable(self.problems, ignored)
         self.skipped += reporter.skipped
+        self._skip_failing_scripts(problems, ignored)
         return self._findings(problems, causes)
+
+    def _skip_failing_scripts(
+        self, reported: Sequence[LintProblem], ignored: Collection[str]
+    ) -> None:
+        """List the scripts whose launch fails in another file, such as a module that it imports."""
+        listed = {quote.file for problem in reported for quote in problem.evidence}
+        listed |= {each.what for each in self.skipped}
+        for job, problems in self.job_problems:
+            fault = first_fault(problems, ignored)
+            own = {job.script.source} if job.script else set()
+            for name in sorted({each.name for each in job.sources & self.followed | own} - listed):
+                if fault:
+                    why = f"its launch fails in {fault.source.name}"
+                    self.skipped.append(Skipped(name, why))
+                    listed.add(name)
 
     def _spare(self, used: set[SourceText]) -> set[SourceText]:
         """The configs that no job uses, unless the inputs hold nothing but one config."""
@@ -143,7 +161,12 @@ class Linter:
     def _jobs_in(self, trace: ShellTrace) -> Iterator[JobSpec]:
         """The job of each launch in the trace. Records the problems of its scripts too."""
         self.examined.update(trace.scripts if trace.launches else ())
+        self.followed.update(trace.scripts)
         self.partly_read.update(span.source for span in trace.unread)
+        holders = [span.source for span in trace.unread]
+        if holders and trace.scripts and trace.scripts[0] not in holders:
+            why = f"it leads to {holders[0].name}, which was not read in full"
+            self.skipped.append(Skipped(trace.scripts[0].name, why))
         self.problems += trace_problems(trace)
         for span, why in list(trace.unread.items())[:3]:
             self.skipped.append(
@@ -221,7 +244,9 @@ class Linter:
 
     def _check_job(self, job: JobSpec) -> None:
         self.examined.update(job.sources)
-        self.problems += _job_problems(job)
+        problems = _job_problems(job)
+        self.problems += problems
+        self.job_problems.append((job, problems))
 
     def _check_unused_files(self) -> None:
         """Check, each by itself, the files that belong to no job."""
@@ -274,7 +299,10 @@ class Linter:
             function = script.function_at(problem.spans[0]) if script else ""
             findings.append(problem.finding(causes, function))
         missing = map(Skipped._make, self.files.missing.items())
-        skipped = tuple(dict.fromkeys([*self.inputs.skipped, *self.skipped, *missing]))
+        read = {source.name for source in (*self.examined, *self.partly_read, *self.inputs.kinds)}
+        unread = (name for name in self.inputs.passed_over if name not in read)
+        others = (Skipped(name, "it names no launcher that lint knows") for name in unread)
+        skipped = tuple(dict.fromkeys([*self.inputs.skipped, *self.skipped, *missing, *others]))
         passed = {source.name for source in self.examined - self.partly_read}
         passed -= {quote.file for problem in problems for quote in problem.evidence}
         passed -= {each.what for each in skipped}

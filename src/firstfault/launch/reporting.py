@@ -8,6 +8,7 @@ from pathlib import Path
 
 from firstfault.launch.commands.options import word_set
 from firstfault.launch.inputs import LintInputs
+from firstfault.launch.project import TEMPLATE_NAME
 from firstfault.launch.rules.problem import LintProblem
 from firstfault.launch.shell.syntax import IN_ANGLES
 from firstfault.launch.text import SourceText, Span
@@ -31,7 +32,6 @@ _PLACEHOLDER = re.compile(
     r"|\[[A-Za-z_ ]{3,}\]|\b(?:TODO|TBD|FIXME)\b"
     r"|(?i:\byour[_ -]|\bxxx|path[/_]to[/_]|placeholder|(?:change|replace|fill)[_ -]?(?:me|in))"
 )
-_TEMPLATE_NAME = re.compile(r"(?i)template|skeleton|[._]te?mpl\b|\.in\.")
 _FIXTURE_NAME = re.compile(
     r"(?i)(?:^|/)(?:\w*_)?(?:tests?|testing|test_?data|fixtures?)/|(?:^|/)test_\w+\.py$"
 )
@@ -62,9 +62,8 @@ class Reporter:
         self, problems: Collection[LintProblem], ignored: Collection[str]
     ) -> list[LintProblem]:
         """The problems to report, each once and the most serious first."""
-        broken = {
-            p.spans[0].source for p in problems if p.cause == "shell-syntax-error" and p.spans
-        }
+        errors = (p for p in problems if p.cause == "shell-syntax-error" and p.severity == "error")
+        broken = {p.spans[0].source for p in errors if p.spans}
         weighed = (self._weighed(each) for each in problems if not _follows_from(each, broken))
         # Several launches can lead to one line, or to one variable of our own environment.
         distinct: dict[object, LintProblem] = {}
@@ -94,7 +93,7 @@ class Reporter:
         if is_fixture and not is_launch and source not in self.launched:
             self.skipped.append(Skipped(source.name, "a test's file, which no launch names"))
             return None
-        is_idle = is_fixture or source in self.spare or _TEMPLATE_NAME.search(name)
+        is_idle = is_fixture or source in self.spare or TEMPLATE_NAME.search(name)
         return problem.at_most_warning() if is_idle else problem
 
     def _name_in_folder(self, source: SourceText) -> str | None:
@@ -110,7 +109,11 @@ class Reporter:
         if problem.cause not in _CAUSED_BY_PLACEHOLDERS:
             return False
         place = problem.spans[0]
-        if Path(name).name in self.inputs.filled_in or _TEMPLATE_NAME.search(name):
+        if Path(name).name in self.inputs.filled_in or TEMPLATE_NAME.search(name):
+            return True
+        if self.inputs.replaced & set(
+            re.findall(r"(?<![\w$])(?<!\$\{)\w+\b(?!=)", place.whole_line.text)
+        ):
             return True
         if problem.cause == "bad-argument" and _uses_blank_variable(place):
             return True
@@ -129,11 +132,18 @@ class Reporter:
         )
 
 
+def first_fault(problems: Iterable[LintProblem], ignored: Collection[str]) -> Span | None:
+    """The place of the first error that the user has not chosen to ignore."""
+    errors = (each for each in problems if each.severity == "error" and each.spans)
+    heeded = (e for e in errors if e.cause not in ignored and not _is_ignored_by_comment(e))
+    return next((each.spans[0] for each in heeded), None)
+
+
 def _uses_blank_variable(place: Span) -> bool:
-    """Whether the line uses a variable that is left for the reader: `MODEL= # your model`."""
-    names = re.findall(r"\$\{?(\w+)", place.whole_line.text)
-    blanks = re.findall(r"""(?m)^(?:export )?(\w+)=(?: *$|(?:""|'')? +#)""", place.source.text)
-    return not set(blanks).isdisjoint(names)
+    """Whether a variable follows that is left for the reader: `MODEL= # your model`."""
+    found = re.match(r"""[ =]+"?\$\{?(\w+)""", place.source.text[place.end : place.whole_line.end])
+    blanks = re.findall(r"""(?m)^(?:export )?(\w+)=(?:""|'')?(?: *$| +#)""", place.source.text)
+    return bool(found and found[1] in blanks)
 
 
 def _follows_from(problem: LintProblem, broken: Iterable[SourceText]) -> bool:
@@ -143,9 +153,15 @@ def _follows_from(problem: LintProblem, broken: Iterable[SourceText]) -> bool:
 
 
 def _identity(problem: LintProblem) -> tuple[object, ...]:
-    """What two problems share if they are one. Advice on srun is given once for a file."""
+    """What two problems share if they are one.
+
+    Advice on srun is given once for a file, and so is each absent module.
+    """
     if problem.cause in _ONLY_WHEN_NAMED:
         return problem.cause, *(quote.file for quote in problem.evidence[:1])
+    if problem.cause == "module-not-found" and "folder" in problem.values:
+        missing = problem.values["folder"], problem.values["name"]
+        return *missing, *(quote.file for quote in problem.evidence[:1])
     return problem.cause, *problem.evidence[:1], *(span.start for span in problem.spans[:1])
 
 

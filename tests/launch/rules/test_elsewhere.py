@@ -16,6 +16,16 @@ LAUNCH = "torchrun --nproc-per-node 2 train.py"
 CONFIGS = {"train.py": "", "configs/large.yaml": ""}
 WITH_CONFIG = f"{LAUNCH} --config configs/base.yaml"
 PARSER = "import argparse\nparser = argparse.ArgumentParser()\nparser.add_argument('--lr')\n"
+MAKER = text(
+    """
+    import argparse
+    def make():
+        p = argparse.ArgumentParser()
+        p.add_argument('--lr')
+        {}
+        return p
+    """
+)
 ON_FIRST_GPU = ddp_script("import boot\nboot.up()\nDDP(torch.nn.Linear(1, 1).cuda())").replace(
     "gloo", "nccl"
 )
@@ -49,6 +59,11 @@ HEALTHY = {
     },
     "a config that git ignores": {"run.sh": WITH_CONFIG, ".gitignore": "base.*", **CONFIGS},
     "a config to be copied": {"run.sh": WITH_CONFIG, "configs/base.yaml.example": "", **CONFIGS},
+    "a config made from a template": {
+        "run.sh": WITH_CONFIG,
+        "configs/template.yaml": "",
+        **CONFIGS,
+    },
     "a config that is written": {"run.sh": f"{LAUNCH} --save_config configs/a.yaml", **CONFIGS},
     "a config after a key": {"run.sh": f"{LAUNCH} config=configs/large.yaml", **CONFIGS},
     "a config at an address": {"run.sh": f"{LAUNCH} --config s3://b/large.yaml", **CONFIGS},
@@ -121,6 +136,25 @@ HEALTHY = {
             before="if options.spread:\n model = X.from_pretrained('m', device_map='auto')"
         )
     ),
+    "interpolations that the shell does not see": script(
+        "", """'a=${b.c}' d=\\${b.c} "e=\\${b.c}" ${f%.*} # ${b.c}\ncat <<'E'\n${b.c}\nE"""
+    ),
+    "brackets that are no test": script(
+        "", """ids=[0, 1]\n[ "${a[0]}" = "b]" ] && echo [a ]; [ $a = b[12] ] || true"""
+    ),
+    "an output named like a file": {**script("", "--out_file Runs/a.json"), "runs/a.json": ""},
+    "data of another run": {**script("", "--data run2/a.json"), "run1/a.json": ""},
+    "a flag of an imported parser": script(
+        "from a import make\np = make()\np.add_argument('--n')\np.parse_args()",
+        "--lr 1 --n 2",
+        a=MAKER.format(""),
+    ),
+    **{
+        f"an imported parser that goes on with {more}": script(
+            "from a import make\nmake().parse_args()", "--n 2", a=MAKER.format(more)
+        )
+        for more in ("extend(p)", "[p.add_argument(f) for f in MORE]", "p = OTHER")
+    },
     "the default hostfile": {"run.sh": "deepspeed --num_nodes 2 train.py"},
     "a gpu chosen by a module": script(ON_FIRST_GPU, boot="def up(): torch.cuda.set_device(local)"),
     "a gpu chosen by a package": script(ON_FIRST_GPU),
@@ -243,3 +277,48 @@ def test_a_synced_log_in_one_hook_is_not_matched_by_another_hook():
 def test_a_group_whose_members_depend_on_the_caller(code, differs):
     files = script(ddp_script(code).replace(", timeout=timedelta(seconds=60)", ""))
     assert found(files) == [("collective-mismatch", "warning")] * differs
+
+
+def test_an_absent_module_is_reported_once_for_a_file():
+    files = script("from a.c import x\nfrom a.c import y", a____init__="", a__b="")
+    assert found(files) == [("module-not-found", "error")]
+
+
+def test_one_test_of_the_rank_is_one_finding():
+    code = ddp_script("if rank == 0:\n    dist.barrier()\n    dist.all_reduce(total)")
+    assert found(script(code)) == [("collective-mismatch", "error")]
+
+
+@pytest.mark.parametrize(
+    ("python", "needs", "severity"),
+    [
+        ("python", "torch==1.12.1+cu116", "note"),
+        ("python", "torch>=1.9,<2.0", "note"),
+        ("python", "Tested with PyTorch 1.10.", "note"),
+        ("python3.7", "", "note"),
+        ("python", "torch>=1.9", "error"),
+        ("python", "torch<2.4", "error"),
+        ("python", "PyTorch 1.12 or later, or PyTorch 1.13.1+", "error"),
+    ],
+)
+def test_the_old_flag_for_the_local_rank_is_right_for_an_old_torch(python, needs, severity):
+    files = {
+        "run.sh": f"{python} -m torch.distributed.launch app/train.py",
+        "app/train.py": f"{PARSER}parser.add_argument('--local_rank')\nparser.parse_args()",
+        "requirements.txt": needs,
+    }
+    assert [each.severity for each in lint_files(files, paths=["."]).findings] == [severity]
+
+
+@pytest.mark.parametrize(
+    "branch",
+    [
+        "if [[ $CUDA_VISIBLE_DEVICES == *,* ]]; then {}; fi",
+        "if [ ${{#CUDA_VISIBLE_DEVICES}} -lt 2 ]; then python train.py; else {}; fi",
+        "[[ $CUDA_VISIBLE_DEVICES =~ , ]] && {}",
+    ],
+)
+def test_no_finding_rests_on_a_value_that_may_rule_its_branch_out(branch):
+    script = f"export CUDA_VISIBLE_DEVICES=3\n{branch.format(LAUNCH)}\n"
+    assert found({"run.sh": script, "train.py": ""}) == []
+    assert found({"run.sh": script + LAUNCH}) == [("invalid-device-ordinal", "error")]

@@ -12,7 +12,7 @@ from typing import Any
 
 from firstfault.launch.commands.options import ParsedOptions
 from firstfault.launch.configs.tree import MalformedError
-from firstfault.launch.python.expressions import ExpressionInterpreter, is_for_rank_zero
+from firstfault.launch.python.calls import CallInterpreter, is_for_rank_zero
 from firstfault.launch.python.values import (
     ALL_RANKS,
     MAYBE,
@@ -79,14 +79,14 @@ def read_script(
     try:
         reader.run(parse_python(source).body)
         if then_call and (function := reader.frames[0].get(then_call, Value()).definition):
-            reader.enter(function, Call("", "", None))
+            reader.script.result = reader.enter(function, Call("", "", None))
         reader.run_uncalled_functions()
     except RecursionError:
         raise InputError(f"{source.name}: too deeply nested to follow") from None
     return reader.script
 
 
-class _StatementInterpreter(ExpressionInterpreter):
+class _StatementInterpreter(CallInterpreter):
     """Runs statements. A method `_If` handles the `ast` node `If`."""
 
     def __init__(self, source: SourceText, given: ParsedOptions, *, alone_on_node: bool) -> None:
