@@ -2,9 +2,11 @@
 
 import json
 import random
+from itertools import islice
 
 from firstfault.probe.monitor.memory import MemoryHistory
 from firstfault.probe.monitor.rhythm import RhythmMeter
+from firstfault.probe.profiler import pauses
 from tests.read.run_folder import folders
 
 MAIN = ("/job/train.py", 90, "<module>")
@@ -32,7 +34,8 @@ class Job:
         self.now, self.step, self.rhythm = 0.0, 0, rhythm
         self.readings = lambda rank, step: {}
         self.memory = lambda rank, step: (GB, 0, 0)
-        self._sampled = [0.0] * ranks
+        self._sampled, self._since = [0.0] * ranks, [0.0] * ranks
+        self._pauses = [islice(pauses(), self.chance.randrange(999), None) for _ in range(ranks)]
         self._read = self._written = 0.0
 
     def run(self, steps):
@@ -60,9 +63,9 @@ class Job:
         for number, (_, seconds) in enumerate(work):
             end = min(start + seconds, self.now + length)
             while (time := self._sampled[rank]) < end:
-                pause = period * self.chance.uniform(0.75, 1.25)
-                samples.append((time, pause, number))
-                self._sampled[rank] += pause
+                samples.append((time, self._since[rank] or period, number))
+                self._since[rank] = period * next(self._pauses[rank])
+                self._sampled[rank] += self._since[rank]
             start = end
         meter, ends = self.meters[rank], [(self.step + 1, self.now + length)]
         meter.count(**self.readings(rank, self.step))

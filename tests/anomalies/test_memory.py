@@ -3,7 +3,7 @@
 import pytest
 
 import firstfault
-from tests.anomalies.simulated import FORWARD, GB, MB, Job
+from tests.anomalies.simulated import FORWARD, GB, MB, Job, place
 from tests.read.run_folder import folders
 
 pytestmark = pytest.mark.thorough
@@ -111,3 +111,12 @@ def test_a_job_that_always_needed_too_much_keeps_the_usual_advice(tmp_path):
 def test_a_kill_with_memory_to_spare_stays_unexplained(tmp_path):
     cause = killed(tmp_path, lambda rank, step: (GB, 0, 0), 5 * GB, counted=False)
     assert (cause.id, cause.confidence) == ("killed-by-sigkill", "unknown")
+
+
+def test_the_code_that_recompiling_keeps_is_no_second_anomaly():
+    def work(rank, step, chance):
+        return [(place("compiled", "compile"), 0.5 * (step % 6 == 0)), (FORWARD, 0.1)]
+
+    job = Job(work)
+    job.memory = lambda rank, step: (GB + step * MB // 4, 0, 0)
+    assert [each.variant for each in job.run(200).anomalies(has_ended=True)] == ["compile"]

@@ -1,8 +1,10 @@
 """Why a job is slow, on simulated jobs with seeded noise."""
 
+import random
+
 import pytest
 
-from tests.anomalies.simulated import AUGMENT, EVALUATE, FORWARD, SAVE, WAIT, Job, place
+from tests.anomalies.simulated import AUGMENT, EVALUATE, FORWARD, MAIN, SAVE, WAIT, Job, place
 
 pytestmark = pytest.mark.thorough
 SEEDS = range(2)
@@ -66,6 +68,10 @@ def chores(rank, step, chance):
 
 
 HEALTHY = {
+    **{
+        f"{count} micro-batches": lambda *_, count=count: [(FORWARD, 0.1 / count), (WAIT, 0.1 / count)] * count
+        for count in (2, 4, 6, 8, 25)
+    },
     "steady": lambda rank, step, chance: [forward(chance)],
     "noisy": lambda rank, step, chance: [forward(chance, 0.3)],
     "warm-up": extra(COMPILER, 3.0, lambda rank, step: step in (0, 1, 4, 12)),
@@ -107,6 +113,36 @@ def test_a_slowdown_that_passes_is_withdrawn_and_a_later_one_is_found():
     assert job.run(160).anomalies()[0].since_step == pytest.approx(80, abs=8)
     assert not job.run(200).anomalies()
     assert job.run(140).anomalies()[0].since_step == pytest.approx(400, abs=8)
+
+
+def test_a_slowdown_that_has_passed_leaves_the_earlier_steps_to_judge_by():
+    def work(rank, step, chance):
+        return [
+            (AUGMENT, 0.03 * (rank == 1)),
+            forward(chance, seconds=0.2 if 100 <= step < 150 else 0.1),
+        ]
+
+    found = Job(work).run(180).anomalies(has_ended=True)
+    assert [(each.id, each.ranks) for each in found] == [("slow-rank", (1,))]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("ranks", [2, 4, 8])
+def test_ranks_that_are_late_one_at_a_time_are_not_taken_for_the_network(ranks, seed):
+    turns = random.Random(seed).choices(range(ranks), k=300)
+    update = "own", None, [MAIN], [("/env/site-packages/torch/optim/adam.py", 9, "adam")]
+
+    def work(rank, step, chance):
+        late = 0.08 * (step >= START)
+        own = late * (turns[step] == rank)
+        return [(FORWARD, 0.1 + own), (WAIT, late - own), (update, 0.03)]
+
+    found = Job(work, ranks=ranks, seed=seed, communication=0.0).first_alarm(300)
+    assert (found.id, found.variant, found.location.function) == (
+        "job-slowed-down",
+        "uneven",
+        "forward",
+    )
 
 
 def test_a_slower_network_blames_no_rank():

@@ -20,7 +20,9 @@ def find_anomalies(
     observations: Observations, losses: Sequence[NonFiniteLoss] = ()
 ) -> list[ObservedAnomaly]:
     """The anomalies that a watcher's measurements and the printed `losses` show, worst first."""
-    measured = growing_memory(observations.trends), slowness(observations.trends)
+    slow = slowness(observations.trends)
+    is_compiling = bool(slow and slow.variant == "compile")
+    measured = growing_memory(observations.trends, is_compiling=is_compiling), slow
     return [*with_printed_losses(observations.anomalies, losses), *filter(None, measured)]
 
 

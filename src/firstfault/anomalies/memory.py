@@ -65,11 +65,13 @@ def _leaks(ranks: Sequence[RankTrend]) -> list[_Leak]:
     return sorted(leaks, key=lambda each: (each.left, -each.growth.rate))
 
 
-def growing_memory(trends: Trends) -> ObservedAnomaly | None:
+def growing_memory(trends: Trends, *, is_compiling: bool) -> ObservedAnomaly | None:
     """The job's `memory-growing`, if it has one."""
+    # Each compilation keeps its code, so only growth that cannot wait is news then.
+    is_last_chance = trends.has_ended and not is_compiling
     leaks = [each for each in _leaks(trends.ranks) if each.left <= _HORIZON]
     if not any(
-        trends.has_ended or each.growth.seconds >= min(_PATIENCE * each.left, _LONGEST_PATIENCE)
+        is_last_chance or each.growth.seconds >= min(_PATIENCE * each.left, _LONGEST_PATIENCE)
         for each in leaks
     ):
         return None

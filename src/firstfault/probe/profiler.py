@@ -7,7 +7,8 @@ import re
 import sys
 import time
 from functools import lru_cache
-from typing import Any, Optional, Tuple
+from itertools import count
+from typing import Any, Iterator, Optional, Tuple
 
 from . import collectives, stacks, steps, threads
 
@@ -21,7 +22,7 @@ _SHORTEST_PERIOD, _LONGEST_PERIOD, _PERIODS_SO_FAR = 0.025, 0.25, 600
 _MOST_KNOWN = 512
 _LATE = 0.002  # a sample that comes later than this has waited for the GIL
 _MOST_USER_FRAMES = 8
-_GOLDEN = 0.6180339887  # varies the period, so that samples never keep time with the steps
+_GOLDEN = 0.6180339887
 _COMPILER_FILES = ("/_dynamo/convert_frame.py", "/_inductor/compile_fx.py", "/triton/compiler/")
 _SAVING = re.compile(
     r"(?:^|_)(?:save|ckpt)(?:_(?!for_backward)|$)|(?:write|dump|store)_(?:checkpoint|state|snap)"
@@ -30,6 +31,14 @@ _EVALUATING = re.compile(
     r"(?:^|_)(?:eval|evaluate|evaluation|val|valid|validate|validation|test|predict)(?:_|$)"
 )
 _BOTH = re.compile(r"train|(?:^|_)log(?:_|$)")  # `train_and_evaluate`, `_maybe_log_save_evaluate`
+
+
+def pauses() -> Iterator[float]:
+    """The pauses between samples, in periods.
+
+    They vary by a whole period, so that samples keep time neither with steps nor micro-batches.
+    """
+    return (0.5 + number * _GOLDEN % 1 for number in count())
 
 
 class Profiler:
@@ -41,7 +50,7 @@ class Profiler:
         self._places: dict[Place, int] = {}
         self._known: dict[object, Place] = {}  # by stack
         self._started = self._last = self._due = time.monotonic()
-        self._period, self._jitter = _SHORTEST_PERIOD, 0.0
+        self._period, self._pauses = _SHORTEST_PERIOD, pauses()
         self._full_collections = 0
         self._last_end: tuple[int, float] | None = None
         self._step = 0.0
@@ -56,8 +65,7 @@ class Profiler:
 
     def next_pause(self) -> float:
         """The seconds until the next sample is due."""
-        self._jitter = (self._jitter + _GOLDEN) % 1
-        pause = self._period * (0.75 + self._jitter / 2)
+        pause = self._period * next(self._pauses)
         self._due = time.monotonic() + pause
         return pause
 

@@ -21,6 +21,7 @@ _SHORTEST_WINDOW, _LONGEST_WINDOW, _WINDOWS_SO_FAR = 0.5, 10.0, 60
 _MOST_WINDOWS = 96
 _MOST_PLACES, _PLACES_SHOWN, _LINES_SHOWN, _LEAST_SHARE = 64, 28, 6, 0.01
 _RECENT = 600.0
+_DOUBT = 0.25  # the variance of a sampled wait's length, in squared periods
 _INNERMOST = 99  # as a depth: the time is in the line itself, and in no Python that it calls
 
 
@@ -30,10 +31,9 @@ class StepSums:
     def __init__(self, parts: Iterable[StepSums] = ()) -> None:
         self.numbers: Sums = defaultdict(int)
         self.places: Sums = defaultdict(int)  # seconds within each frame and depth, but for waits
-        self.lines: Sums = defaultdict(
-            int
-        )  # seconds of waiting, or of an activity, at the user's lines
+        self.lines: Sums = defaultdict(int)  # seconds of a wait or activity, at the user's lines
         self.longest = 0.0
+        self._is_waiting, self._resumptions = False, 0  # of work after a wait, within one step
         for part in parts:
             self.add(part)
 
@@ -52,6 +52,8 @@ class StepSums:
         numbers = self.numbers
         numbers["samples"] += 1
         numbers["sampled"] += weight
+        self._resumptions += self._is_waiting and state == "own" and not _is_update(leaf)
+        self._is_waiting = state != "own"
         if state != "own":
             numbers[state] += weight
         if activity:
@@ -69,7 +71,11 @@ class StepSums:
         numbers["compilations"] = int("compile" in numbers)
         if steps == 1 and numbers["samples"] >= 2:
             share = (numbers["waits"] + numbers["native"]) / numbers["sampled"]
-            wait, noise = share * seconds, seconds**2 * share * (1 - share) / numbers["samples"]
+            wait, samples = share * seconds, numbers["samples"]
+            # Samples measure one long wait well. Many short ones they measure as by chance, or
+            # up to twice as badly where they keep time with them.
+            doubt = _DOUBT + 2 * self._resumptions * samples / (samples - 1)
+            noise = doubt * (seconds / samples) ** 2
             # Their covariance shows a rank that is late in some steps, and waits in others.
             numbers.update(pairs=1, pair_work=seconds - wait, pair_wait=wait)
             numbers["pair_product"] = (seconds - wait) * wait + noise
@@ -95,6 +101,11 @@ class StepSums:
         return {name: value for name, value in found.items() if value}
 
 
+def _is_update(leaf: Sequence[Frame]) -> bool:
+    """Whether the innermost frame updates the weights, which comes after a step's last wait."""
+    return any("/torch/optim/" in file or file.endswith("/clip_grad.py") for file, _, _ in leaf)
+
+
 def _largest(table: Sums) -> list[Any]:
     return sorted(table, key=table.__getitem__, reverse=True)
 
@@ -110,6 +121,7 @@ class Window:
         self.start, self.count = start, count  # the time and the count of steps before its first
         self.usual: StepSums = StepSums(each.usual for each in parts)
         self.long: StepSums = StepSums(each.long for each in parts)
+        self.has_passed: bool = any(each.has_passed for each in parts)  # of a slowdown that is over
 
     @property
     def seconds(self) -> float:
@@ -137,7 +149,6 @@ class RhythmMeter:
         self._lengths: deque[float] = deque(maxlen=_USUAL_OF)
         self._slowdown: Slowdown | None = None
         self._before: Window | None = None  # kept whole, since old windows are merged
-        self._floor = float("-inf")  # what lies before a slowdown that has passed is left out
         self._summary: tuple[dict[str, Any], Window] | None = None
         self._summarised: object = None
 
@@ -206,8 +217,10 @@ class RhythmMeter:
         if self._slowdown and self._before:
             after = self._since(self._slowdown.start)
             if slowdown.has_passed(self._before, after, self._slowdown.measure):
-                self._slowdown, self._before, self._floor = None, None, windows[-1].start
-        known = [each for each in windows if each.start >= self._floor]
+                self._slowdown = self._before = None
+                for each in after[:-1]:
+                    each.has_passed = True
+        known = [each for each in windows if not each.has_passed]
         steady = slowdown.after_warm_up(known)
         if self._slowdown is None or self._slowdown.measure != "usual":
             found = slowdown.find(steady)
