@@ -23,6 +23,7 @@ LEAKS = {
     "all ranks": (lambda rank, step: (GB + step * MB, 0, 0), None, (0, 1), 0),
     "from a later step": (lambda rank, step: (GB + rank * max(step - 150, 0) * MB, 0, 0), None, (1,), 150),
     "quicker at first": (lambda rank, step: (GB + rank * (max(step - 60, 0) + min(max(step - 60, 0), 60)) * MB, 0, 0), None, (1,), 60),
+    "by stairs": (lambda rank, step: (GB + (step + 20 * rank) // 45 * 60 * MB, 0, 0), None, (0, 1), 20),
     "under a saw": (lambda rank, step: (GB + (step + step % 10 * 3) * MB, 0, 0), None, (0, 1), 0),
     "workers": (lambda rank, step: (GB, GB + (rank == 0) * step * MB, 0), "workers", (0,), 0),
     "the GPU": (lambda rank, step: (GB, 0, GB + rank * step * 10 * MB), "gpu", (1,), 0),
@@ -30,6 +31,7 @@ LEAKS = {
 HEALTHY = {
     "flat": lambda rank, step: (GB, GB, GB),
     "a cache that fills": lambda rank, step: (GB + min(step, 220) * MB, 0, 0),
+    "a cache that fills by stairs": lambda rank, step: (GB + min(step, 200) // 40 * 60 * MB, 0, 0),
     "a saw": lambda rank, step: (GB + step % 80 * 4 * MB, 0, 0),
     "workers for each epoch": lambda rank, step: (GB, step % 100 * 2 * MB, 0),
     "one jump": lambda rank, step: (GB + (step > 200) * GB, 0, 0),

@@ -56,6 +56,7 @@ FAULTY = {
     "uneven data": (uneven(START), "job-slowed-down", "uneven", (), "forward", None),
     "uneven data, always": (uneven(0), "job-slowed-down", "uneven", (), "forward", False),
     "garbage": (collects, "job-slowed-down", "gc", (), "clean_up", True),
+    "one rank's garbage": (lambda rank, step, chance: collects(rank, step * (rank == 1), chance), "slow-rank", "gc", (1,), "clean_up", None),
     "slower saving": (saves, "job-slowed-down", "checkpoints", (), "save_checkpoint", True),
     "saving every other step": (extra(SAVE, 0.15, lambda rank, step: rank == 0 and step >= START and step % 2), "job-slowed-down", "checkpoints", (), "save_checkpoint", True),
     "a growing list": (grows, "job-slowed-down", None, (), "augment", None),
@@ -143,6 +144,12 @@ def test_ranks_that_are_late_one_at_a_time_are_not_taken_for_the_network(ranks, 
         "uneven",
         "forward",
     )
+
+
+@pytest.mark.parametrize("seed", [3, 15])
+def test_the_rank_that_chance_gave_most_collections_is_not_blamed(seed):
+    found = Job(collects, 2, seed).first_alarm(STEPS)
+    assert (found.id, found.variant) == ("job-slowed-down", "gc")
 
 
 def test_a_slower_network_blames_no_rank():

@@ -161,6 +161,9 @@ def _late_ranks(job: JobSteps) -> _Reason | None:
     for activity in _ALWAYS if on_cpu else ():
         if worst.share(activity) - fmean(e.share(activity) for e in peers) >= gaps[worst] / 2:
             variant = activity
+    # Collections are few and fall by chance, so where all ranks have them, one has had more.
+    if variant == "gc" and fmean(each.share("gc") for each in peers) >= worst.share("gc") / 8:
+        return None
     return _Reason(variant, share, ranks, spot, "on the other ranks", are_late=True)
 
 

@@ -35,6 +35,10 @@ def bar(name, count, total, rest="9.90it/s"):
         (bar("Sanity Checking DataLoader 0: ", 1, 2), None),
         ("epoch 3 done, time per step 12, step 0.25s, step: 31 ms", None),
         ("train.py --warmup-step 500 --save_step=20 --max_iter 9\nlr step 1e-3", None),
+        ("it 135/260  mse_loss: 0.4", 135),
+        ('{"it": 20, "train/loss": 0.4}', 20),
+        ("itr 7 loss 0.4", 7),
+        ("tried it 3 times, 2.1 s/it=4", None),
         ("", None),
     ],
 )

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
-from bisect import bisect
+from bisect import bisect, bisect_left
 from collections import deque
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Sequence
 
@@ -21,6 +22,7 @@ _MOST_POINTS, _POINTS_SO_FAR, _LONGEST_POINT = 128, 60, 30.0
 _LAST_READINGS = 8
 _WALK_SHARE = 0.0002  # of the time, at most, goes to one rank's workers' page tables
 _PARTS, _LEAST_PART = 4, 0.4  # each part of a steady rise has this much of its even share
+_SAME_REST = 0.75  # of the present one
 _LEAST_SECONDS, _LEAST_GROWTH = 5.0, 24 << 20
 _ESTABLISHED = 60.0  # seconds of steady growth, after which a short rest does not end it
 
@@ -149,11 +151,28 @@ def _steady_rate(points: Sequence[Point], lows: Sequence[int]) -> float:
     ]
     floors = [(points[at], min(lows[at:])) for at in (*marks, len(points) - 1)]
     rate = (floors[-1][1] - floors[0][1]) / length
-    for (before, low), (after, high) in zip(floors, floors[1:]):
-        is_moving = after.steps != before.steps
-        if not is_moving or high - low < _LEAST_PART * rate * (after.time - before.time):
-            return 0.0
+    rose = [
+        after.steps != before.steps
+        and high - low >= _LEAST_PART * rate * (after.time - before.time)
+        for (before, low), (after, high) in zip(floors, floors[1:])
+    ]
+    later = slice(marks[1], None)
+    if not all(rose[:-1]) or not (rose[-1] or _is_on_a_stair(points[later], lows[later], rate)):
+        return 0.0
     return (floors[-1][1] - floors[2][1]) / (end - floors[2][0].time)
+
+
+def _is_on_a_stair(points: Sequence[Point], lows: Sequence[int], rate: float) -> bool:
+    """Whether it has rested about as long before, as an allocator does between two large blocks."""
+    times = [each.time for each in points]
+    floors = [*accumulate(reversed(lows), min)][::-1]
+
+    def rests(start: int, end: int) -> bool:
+        return floors[end] - floors[start] < _LEAST_PART * rate * (times[end] - times[start])
+
+    since = next((at for at in range(len(times)) if rests(at, -1)), 0)
+    ends = (bisect_left(times, time + _SAME_REST * (times[-1] - times[since])) for time in times)
+    return any(rests(start, end) for start, end in enumerate(ends) if end <= since)
 
 
 class MemoryPoller(Poller):

@@ -34,7 +34,7 @@ _NAMED_COUNTER = re.compile(
 )
 _STEP = re.compile(
     rb"(?<![a-z_])(?:(global|total|optim[a-z]*|update|train(?:ing)?|cur(?:rent)?)[_ ])?"
-    rb"(?:step|iter|iteration|num_updates)['\"]?[ :=\[#(]{1,12}"
+    rb"(?:step|ite?r|iteration|it(?=['\"=]|\W{1,9}\d+/\d)|num_updates)['\"]?[ :=\[#(]{1,12}"
     rb"(\d{1,3}(?:,\d{3})+|\d{1,12})(?!\.?\d|e[-+]?\d| ?m?s\b(?!/)|%)"
 )
 # What makes the word a unit or a setting: "ms/step 12", "per iteration: 3", "--warmup-step 500".
