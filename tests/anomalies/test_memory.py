@@ -3,6 +3,7 @@
 import pytest
 
 import firstfault
+from firstfault.probe.monitor.memory import Point, steady_growth
 from tests.anomalies.simulated import FORWARD, GB, MB, Job, place
 from tests.read.run_folder import folders
 
@@ -53,6 +54,13 @@ def test_steady_growth_names_who_grows_and_since_when(name, seed):
 @pytest.mark.parametrize("name", HEALTHY)
 def test_memory_that_does_not_keep_growing_is_no_alarm(name, seed):
     assert job_with(HEALTHY[name], seed).first_alarm(300, every=20) is None
+
+
+def test_readings_that_only_scatter_less_are_no_growth():
+    # A compiled job's megabytes, twice a second.
+    amounts = [305, 332, 334, 358, 354, 370, 366, 372, 374, 373, 378, 376, 374, 364, 372, 379, 362, 375, 382, 382, 382, 376, 380, 381, 374, 387, 369, 382, 387, 379, 376, 383, 376, 381, 383, 385, 385, 385, 387, 390, 383, 385, 387, 387]  # fmt: skip
+    points = [Point(at / 2, at + 1, (each * MB,), (each * MB,)) for at, each in enumerate(amounts)]
+    assert not any(steady_growth(points[:end], 0) for end in range(30, len(points) + 1))
 
 
 def test_the_less_time_is_left_the_sooner_it_is_said():
@@ -120,5 +128,5 @@ def test_the_code_that_recompiling_keeps_is_no_second_anomaly():
         return [(place("compiled", "compile"), 0.5 * (step % 6 == 0)), (FORWARD, 0.1)]
 
     job = Job(work)
-    job.memory = lambda rank, step: (GB + step * MB // 4, 0, 0)
+    job.memory = lambda rank, step: (GB + step * MB // 3, 0, 0)
     assert [each.variant for each in job.run(200).anomalies(has_ended=True)] == ["compile"]

@@ -56,7 +56,7 @@ FAULTY = {
     "uneven data": (uneven(START), "job-slowed-down", "uneven", (), "forward", None),
     "uneven data, always": (uneven(0), "job-slowed-down", "uneven", (), "forward", False),
     "garbage": (collects, "job-slowed-down", "gc", (), "clean_up", True),
-    "one rank's garbage": (lambda rank, step, chance: collects(rank, step * (rank == 1), chance), "slow-rank", "gc", (1,), "clean_up", None),
+    "one rank's garbage": (extra(place("clean_up", "gc"), 0.2, lambda rank, step: rank == 1 and step >= START and step % 8 == 0), "slow-rank", "gc", (1,), "clean_up", None),
     "slower saving": (saves, "job-slowed-down", "checkpoints", (), "save_checkpoint", True),
     "saving every other step": (extra(SAVE, 0.15, lambda rank, step: rank == 0 and step >= START and step % 2), "job-slowed-down", "checkpoints", (), "save_checkpoint", True),
     "a growing list": (grows, "job-slowed-down", None, (), "augment", None),
@@ -86,6 +86,7 @@ HEALTHY = {
     "rank 0 logs": extra(AUGMENT, 0.003, lambda rank, step: rank == 0),
     "a quick spell": extra(AUGMENT, 0.03, lambda rank, step: not 60 <= step < 85),
     "a little more of everything": lambda rank, step, chance: [(place("x" * n), 0.02 + 0.004 * (step > 150)) for n in range(1, 6)],
+    "a spell of other load": lambda rank, step, chance: [(each, 0.04 * (1.8 if 50 <= step < 170 else 1)) for each in (FORWARD, AUGMENT, WAIT)],
     "a hiccup": extra(AUGMENT, 0.1, lambda rank, step: 100 <= step < 110),
     "long steps on all ranks": lambda rank, step, chance: [(FORWARD, 0.05 + step * 7919 % 13 / 100)],
 }  # fmt: skip

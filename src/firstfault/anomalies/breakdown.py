@@ -80,10 +80,11 @@ class Hotspot(NamedTuple):
     otherwise: float  # what it is compared with takes so long there
     is_one_line: bool  # the extra time is in the last of `calls` itself
 
-    @property
-    def is_distinct(self) -> bool:
-        """Whether it is one piece of work, and not a little more of everything under a call."""
-        return self.is_one_line or self.seconds >= 2 * self.otherwise
+    def is_distinct(self, was: float, step: float) -> bool:
+        """Whether it is why a `step` is longer than it `was`, and not a part of a general rise."""
+        is_one_piece = self.is_one_line or self.seconds >= 2 * self.otherwise
+        is_most = self.seconds - self.otherwise >= (step - was) / 2
+        return (is_one_piece and is_most) or self.seconds / step >= 2 * self.otherwise / was
 
     @property
     def location(self) -> Frame | None:

@@ -25,7 +25,7 @@ _WARM_UP_STEPS, _WARM_UP_SECONDS, _LONGEST_WARM_UP = 50, 15.0, 300.0
 _ALWAYS = {"compile": 0.2, "gc": 0.08, "loader": 0.3}
 _UNEVEN_ALWAYS, _UNEVEN_AFTER_CHANGE, _LEAST_PAIRS = 0.13, 0.06, 30
 _MANY_COMPILATIONS = 10
-_SLIGHT, _PASSING_LOAD = 0.5, 60.0  # of a step; seconds
+_SLIGHT, _SLIGHT_TO_THE_END, _PASSING_LOAD = 1.5, 0.5, 60.0  # of a step, twice; seconds
 
 
 class _Reason(NamedTuple):
@@ -50,7 +50,7 @@ def slowness(trends: Trends) -> ObservedAnomaly | None:
     if job.before and (min(job.extra, job.was) <= 0 or _is_only_evaluation(job)):
         job = JobSteps(timed, is_changed=False)
     reason = _after_change(job) if job.before else _from_the_start(job)
-    if reason and job.before and _may_be_other_load(job, reason):
+    if reason and job.before and _may_be_other_load(job, reason, trends.has_ended):
         job = JobSteps(timed, is_changed=False)
         reason = _from_the_start(job)
     if reason is None:
@@ -58,10 +58,11 @@ def slowness(trends: Trends) -> ObservedAnomaly | None:
     return _anomaly(job, reason, trends) if trends.has_ended or _is_ripe(job, reason) else None
 
 
-def _may_be_other_load(job: JobSteps, reason: _Reason) -> bool:
+def _may_be_other_load(job: JobSteps, reason: _Reason, has_ended: bool) -> bool:
     """Whether it is short, small and in no one place, as is a passing load on a shared host."""
-    is_diffuse = reason.variant == "waiting" or not (reason.spot and reason.spot.is_distinct)
-    is_slight = job.extra < _SLIGHT * job.was and job.now[0].total("seconds") < _PASSING_LOAD
+    spot, most = reason.spot, _SLIGHT_TO_THE_END if has_ended else _SLIGHT
+    is_diffuse = reason.variant == "waiting" or not (spot and spot.is_distinct(job.was, job.step))
+    is_slight = job.extra < most * job.was and job.now[0].total("seconds") < _PASSING_LOAD
     return is_slight and is_diffuse and reason.variant in (None, "waiting") and not reason.are_late
 
 

@@ -23,7 +23,7 @@ _LAST_READINGS = 8
 _WALK_SHARE = 0.0002  # of the time, at most, goes to one rank's workers' page tables
 _PARTS, _LEAST_PART = 4, 0.4  # each part of a steady rise has this much of its even share
 _SAME_REST = 0.75  # of the present one
-_LEAST_SECONDS, _LEAST_GROWTH = 5.0, 24 << 20
+_LEAST_SECONDS, _LEAST_GROWTH = 5.0, 40 << 20  # an allocator alone may add less
 _ESTABLISHED = 60.0  # seconds of steady growth, after which a short rest does not end it
 
 
@@ -156,6 +156,12 @@ def _steady_rate(points: Sequence[Point], lows: Sequence[int]) -> float:
         and high - low >= _LEAST_PART * rate * (after.time - before.time)
         for (before, low), (after, high) in zip(floors, floors[1:])
     ]
+    # Readings that only scatter less than before raise the least amounts, but not the greatest.
+    if (
+        max(lows[marks[2] :]) - max(lows[: marks[2] + 1])
+        < max(rate * length / 2, _LEAST_GROWTH) / 2
+    ):
+        return 0.0
     later = slice(marks[1], None)
     if not all(rose[:-1]) or not (rose[-1] or _is_on_a_stair(points[later], lows[later], rate)):
         return 0.0
