@@ -153,6 +153,16 @@ def test_the_rank_that_chance_gave_most_collections_is_not_blamed(seed):
     assert (found.id, found.variant) == ("job-slowed-down", "gc")
 
 
+@pytest.mark.parametrize("change", [1.3, 1 / 1.3])
+def test_a_host_that_changes_its_speed_hides_no_slow_rank(change):
+    def work(rank, step, chance):
+        factor = change if step >= 160 else 1
+        return [(AUGMENT, 0.018 * (rank == 1)), (FORWARD, 0.03 * factor), (WAIT, 0.06 * factor)]
+
+    found = Job(work).run(205).anomalies(has_ended=True)
+    assert [(each.id, each.ranks) for each in found] == [("slow-rank", (1,))]
+
+
 def test_a_slower_network_blames_no_rank():
     job = Job(HEALTHY["steady"], 3, communication=lambda step: 0.005 if step < START else 0.05)
     found = job.first_alarm(600, 50)

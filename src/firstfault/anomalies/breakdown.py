@@ -19,11 +19,12 @@ Places = Mapping[tuple[int, Frame], float]  # seconds of a step, by depth and fr
 
 
 class Breakdown:
-    """One rank's steps in one period, with or without the long ones."""
+    """One rank's steps in some periods, with or without the long ones."""
 
-    def __init__(self, trend: RankTrend, period: Period, *, with_long: bool) -> None:
+    def __init__(self, trend: RankTrend, *periods: Period, with_long: bool) -> None:
         self.trend = trend
-        self.parts: Sequence[Steps] = (period.usual, period.long) if with_long else (period.usual,)
+        self.parts: list[Steps] = [each.usual for each in periods]
+        self.parts += [each.long for each in periods if with_long]
         self.step = self.share("seconds", "steps")
 
     def total(self, name: str) -> float:
@@ -114,12 +115,21 @@ def hotspot(slow: Places, usual: Places, extra: float) -> Hotspot | None:
 class JobSteps:
     """The ranks' recent steps and, if `is_changed`, those before their slowdown."""
 
-    def __init__(self, timed: Sequence[tuple[RankTrend, Rhythm]], *, is_changed: bool) -> None:
+    def __init__(
+        self, timed: Sequence[tuple[RankTrend, Rhythm]], *, is_changed: bool, is_one: bool = False
+    ) -> None:
+        """With `is_one`, the steps before a slowdown count as recent, if all ranks have had it."""
         changes = [(each, own.change) for each, own in timed if own.change and is_changed]
         with_long = 2 * sum(change.measure == "all" for _, change in changes) > len(changes)
         with_long = with_long or _are_long_steps_routine([own.recent for _, own in timed])
         self.rhythm = timed[0][1]
-        self.now = [Breakdown(each, own.recent, with_long=with_long) for each, own in timed]
+        is_one = is_one and all(own.change for _, own in timed)
+        self.now = [
+            Breakdown(each, own.recent, own.change.before, with_long=with_long)
+            if is_one and own.change
+            else Breakdown(each, own.recent, with_long=with_long)
+            for each, own in timed
+        ]
         self.before = {
             each.rank: Breakdown(each, change.before, with_long=with_long)
             for each, change in changes

@@ -51,7 +51,7 @@ def slowness(trends: Trends) -> ObservedAnomaly | None:
         job = JobSteps(timed, is_changed=False)
     reason = _after_change(job) if job.before else _from_the_start(job)
     if reason and job.before and _may_be_other_load(job, reason, trends.has_ended):
-        job = JobSteps(timed, is_changed=False)
+        job = JobSteps(timed, is_changed=False, is_one=True)
         reason = _from_the_start(job)
     if reason is None:
         return None

@@ -228,7 +228,10 @@ class RhythmMeter:
             if found and is_new and not slowdown.is_return(known, found):
                 before = [each for each in steady if each.start < found.start]
                 self._slowdown, self._before = found, joined(before)
-        recent = self._since(self._slowdown.start) if self._slowdown else steady or windows
+        if self._slowdown:
+            recent: Sequence[Window] = self._since(self._slowdown.start)
+        else:
+            recent = slowdown.with_like_ones(known, steady) or windows
         latest, best = slowdown.latest_step(windows), slowdown.best_step(windows)
         numbers = {"step": _rounded(latest), "best": _rounded(min(best, latest))}
         return numbers, joined(slowdown.last(recent, _RECENT, stretches=200, long=3))

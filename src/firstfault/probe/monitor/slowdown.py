@@ -20,6 +20,8 @@ _LEAST_PAUSES = 3
 _SIGMAS = 4.5
 # A job that has run for hours may be a little slower for a minute.
 _SHARE_OF_RUN, _LOSS_THAT_MATTERS = 0.1, 30.0
+_KINDS_OF_TIME = ("waits", "native", "loader", "compile", "gc")
+_SAME_SHARE, _LEAST_SAMPLES = 0.03, 60
 _LONGEST_PROOF = 120.0  # seconds of usual steps that show a slowdown to have passed
 
 
@@ -125,6 +127,34 @@ def after_warm_up(windows: Sequence[Window]) -> Sequence[Window]:
     excess = [0.0, *accumulate(each["seconds"] - each["steps"] * level for each in own)]
     # The first steps build caches and load kernels, and are too few to have a usual length.
     return windows[max(excess.index(max(excess)), 1) :]
+
+
+def with_like_ones(windows: Sequence[Window], steady: Sequence[Window]) -> Sequence[Window]:
+    """The `steady` last windows, and those before them whose time is divided in the same way.
+
+    A host that has become quicker cuts off good evidence as a warm-up, but changes no share.
+    """
+    names = ("samples", "sampled", *_KINDS_OF_TIME)
+    now = [_sum(steady, name, "all") for name in names]
+    earlier, start = [0.0] * len(names), len(windows) - len(steady)
+    for at in reversed(range(1, start)):
+        earlier = [total + _sum([windows[at]], name, "all") for total, name in zip(earlier, names)]
+        if not _is_divided_alike(earlier, now):
+            break
+        start = at if earlier[0] >= _LEAST_SAMPLES else start
+    return windows[start:]
+
+
+def _is_divided_alike(one: Sequence[float], other: Sequence[float]) -> bool:
+    """Each holds a count of samples, the seconds that they stand for, and parts of those."""
+    if not (one[1] and other[1]):
+        return not one[1]
+    for own, theirs in zip(one[2:], other[2:]):
+        share = min((own + theirs) / (one[1] + other[1]), 1.0)
+        error = math.sqrt(share * (1 - share) * (1 / one[0] + 1 / other[0]))
+        if abs(own / one[1] - theirs / other[1]) > _SAME_SHARE + 2 * error:
+            return False
+    return True
 
 
 def find(windows: Sequence[Window]) -> Slowdown | None:
