@@ -133,7 +133,7 @@ def test_no_id_or_category_steers_the_reasoning(tmp_path, monkeypatch):
             found = explain(tmp_path, text(banner(), steps(40), *ending))
             yield found.cause.ranks, found.cause.evidence, found.inferences, found.chain
 
-    monkeypatch.setattr("firstfault.api.advise.with_advice", lambda diagnosis, _: diagnosis)
+    monkeypatch.setattr("firstfault.api.advise.with_advice", lambda found, *_, **__: found)
     usual = list(verdicts())
     monkeypatch.setattr(api, "load", lambda _: Renamed())
     assert explain(tmp_path, text(summary(1, -11))).cause.id == "x-segmentation-fault"
