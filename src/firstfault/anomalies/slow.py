@@ -25,7 +25,8 @@ _WARM_UP_STEPS, _WARM_UP_SECONDS, _LONGEST_WARM_UP = 50, 15.0, 300.0
 _ALWAYS = {"compile": 0.2, "gc": 0.08, "loader": 0.3}
 _UNEVEN_ALWAYS, _UNEVEN_AFTER_CHANGE, _LEAST_PAIRS = 0.13, 0.06, 30
 _MANY_COMPILATIONS = 10
-_SLIGHT, _SLIGHT_TO_THE_END, _PASSING_LOAD = 1.5, 0.5, 60.0  # of a step, twice; seconds
+_SLIGHT, _SLIGHT_TO_THE_END = 1.5, 0.5  # extra time, in steps of the earlier length
+_PASSING_LOAD = 60.0  # seconds
 
 
 class _Reason(NamedTuple):

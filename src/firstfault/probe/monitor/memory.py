@@ -156,14 +156,13 @@ def _steady_rate(points: Sequence[Point], lows: Sequence[int]) -> float:
         and high - low >= _LEAST_PART * rate * (after.time - before.time)
         for (before, low), (after, high) in zip(floors, floors[1:])
     ]
-    # Readings that only scatter less than before raise the least amounts, but not the greatest.
-    if (
-        max(lows[marks[2] :]) - max(lows[: marks[2] + 1])
-        < max(rate * length / 2, _LEAST_GROWTH) / 2
-    ):
+    if not all(rose[:-1]):
         return 0.0
-    later = slice(marks[1], None)
-    if not all(rose[:-1]) or not (rose[-1] or _is_on_a_stair(points[later], lows[later], rate)):
+    # Readings that only scatter less than before raise the least amounts, but not the greatest.
+    peak_rise = max(lows[marks[2] :]) - max(lows[: marks[2] + 1])
+    if peak_rise < max(rate * length / 2, _LEAST_GROWTH) / 2:
+        return 0.0
+    if not (rose[-1] or _is_on_a_stair(points[marks[1] :], lows[marks[1] :], rate)):
         return 0.0
     return (floors[-1][1] - floors[2][1]) / (end - floors[2][0].time)
 
